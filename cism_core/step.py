@@ -1,0 +1,65 @@
+"""What one step asks of the model, and what it gets back. Integers and arrays only."""
+
+from array import array
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_SIZE = 16  # tokens in a KV block
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampler(msgspec.Struct, frozen=True):
+    """How one sequence turns logits into a token.
+
+    The order is mask, bias, penalties, temperature, `min_p`, `top_k`, `top_p`, draw. The draw is a
+    function of `seed`, `choice` and the position alone.
+    """
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 0 to 2**64 - 1
+    choice: int = 0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
+    presence_penalty: float = 0.0  # on tokens of the output, as is the next
+    frequency_penalty: float = 0.0
+    prompt_length: int = 0  # where the output starts in `Chunk.tokens`
+    logit_bias: Sequence[tuple[int, float]] = ()
+
+
+class Pick(msgspec.Struct):
+    """A position whose logits are wanted: they predict the token at `position + 1`."""
+
+    position: int
+    token: int | None = None  # a known token to score, in place of sampling one
+    top_logprobs: int | None = None  # how many leaders to report; None asks for no logprobs at all
+    allowed: NDArray[np.int32] | None = None  # token t is bit t % 32 of word t // 32
+    banned: Sequence[int] = ()
+    logits: NDArray[np.float32] | None = None  # if given, filled with the raw logits: (vocab,)
+
+
+class Chunk(msgspec.Struct):
+    """One sequence's share of a step: compute `tokens[start:end]`, and cache their keys and values.
+
+    Every layer stores the whole step's keys and values before it attends, so a chunk may read
+    blocks that another chunk of the same step fills.
+    """
+
+    tokens: "array[int]"  # typecode "i": the sequence from its first token, drafts included
+    start: int
+    end: int
+    block_table: "array[int]"  # typecode "i": covers positions 0 to end - 1
+    picks: Sequence[Pick] = ()
+    sampler: Sampler = Sampler()
+
+
+class Picked(msgspec.Struct):
+    """The answer to one `Pick`. Logprobs are raw: before masks, bias, penalties and temperature."""
+
+    token: int | None  # None if no token could be chosen: all were ruled out, or the logits are not finite
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
