@@ -11,3 +11,35 @@ class ModelError(CismError):
 
 class SettingError(CismError, ValueError):
     """A load-time setting has a value that cannot be honoured."""
+
+
+class RequestError(CismError, ValueError):
+    """A request cannot be served as it stands. `param` names the field to change."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ParameterError(RequestError):
+    """A parameter is out of range, or contradicts another."""
+
+
+class PromptError(RequestError):
+    """A prompt is empty, holds an unknown token id, or is refused by the chat template."""
+
+
+class ContextLengthError(RequestError):
+    """A prompt does not fit in the context."""
+
+
+class SchemaError(RequestError):
+    """A schema, regular expression or grammar is invalid, or cannot be enforced."""
+
+
+class QueueTimeoutError(CismError):
+    """A request was not started within the queue timeout."""
+
+
+class GenerationError(CismError):
+    """A request failed after it had started. The others go on."""
