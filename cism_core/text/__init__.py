@@ -1,0 +1,1 @@
+"""Text in and out: tokens, chat templates, decoding, and the formats of tool calls."""
