@@ -1,0 +1,125 @@
+"""Turns a conversation into a prompt with the model's own chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from cism_core.errors import ParameterError, PromptError
+from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, FENCED, THINK_CLOSE, THINK_OPEN, ToolFormat
+from cism_core.text.jinja import Template
+from cism_core.text.markers import Markers
+from cism_core.text.tokenizer import Tokenizer
+from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, Message, Tool, ToolSupport
+
+Thinking = Literal["never", "optional", "open"]  # "open": the prompt ends inside the thoughts
+
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatPrompt(msgspec.Struct, frozen=True):
+    """A rendered conversation, and what may be expected of the reply."""
+
+    token_ids: list[int]
+    tool_formats: tuple[ToolFormat, ...] = ()  # empty without tools; the model's own comes first
+    tool_names: tuple[str, ...] = ()
+    thinking: Thinking = "never"
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: dict[str, Any]
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+
+
+class _MessageShape(msgspec.Struct):
+    """What is read here. Other fields go to the template as they are."""
+
+    role: str
+    content: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class ChatTemplate:
+    """Safe to share between threads."""
+
+    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._template = None if source is None else Template(source)
+        source = source or ""
+        self._knows_developer = "'developer'" in source or '"developer"' in source
+        self._thinks = THINK_OPEN in source or THINK_CLOSE in source
+
+        # Special tokens are never a caller's to write. The tags of calls, results and thoughts are for
+        # the system and the assistant, who may quote them, and not for users and tools.
+        special = {text for text, token in tokenizer.added_ids.items() if token in tokenizer.special_ids}
+        reply_tags = {CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE}
+        tags = {*_TAG.findall(source), *reply_tags, RESULT_OPEN, RESULT_CLOSE} & tokenizer.added_ids.keys()
+        self._own_markers = Markers(special - reply_tags)
+        self._all_markers = Markers(special | tags)
+        self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}))
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """`tools` are in the shape of OpenAI's chat API. `variables` are extra ones for the template."""
+        if not messages:
+            raise PromptError("There must be at least one message.", "messages")
+        if taken := {"messages", "tools"} & set(variables or ()):
+            raise ParameterError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
+        conversation, offered = self._tools.adapt(
+            [self._prepare(message, index) for index, message in enumerate(messages)],
+            _disarm(tools, self._own_markers),
+        )
+        text = self._text(conversation, offered, _disarm(variables or {}, self._own_markers))
+
+        ending = text[-64:].rstrip()
+        thinking: Thinking = "optional" if self._thinks and not ending.endswith(THINK_CLOSE) else "never"
+        return ChatPrompt(
+            token_ids=self._tokenizer.encode_marked(text),
+            tool_formats=(self._tools.format, FENCED) if tools else (),
+            tool_names=tuple(tool["function"]["name"] for tool in tools),
+            thinking="open" if ending.endswith(THINK_OPEN) else thinking,
+        )
+
+    def _prepare(self, stated: Mapping[str, Any], index: int) -> Message:
+        try:
+            shape = msgspec.convert(stated, _MessageShape)
+        except msgspec.ValidationError as error:
+            raise PromptError(f"Message {index} is not valid: {error}.", "messages") from None
+        message = {name: value for name, value in stated.items() if value is not None and value != []}
+        message["content"] = shape.content or ""
+        if shape.role == "developer" and not self._knows_developer:
+            message["role"] = "system"
+        if thoughts := next((message[name] for name in _REASONING_FIELDS if name in message), None):
+            message |= {"thinking": thoughts, "reasoning_content": thoughts}
+        own = shape.role in ("system", "developer", "assistant")
+        return dict(_disarm(message, self._own_markers if own else self._all_markers))
+
+    def _text(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        if self._template is None:
+            raise PromptError(
+                "This model has no chat template. Use completions, or give it one with --chat-template.",
+                "messages",
+            )
+        defaults = {**self._tokenizer.named, "add_generation_prompt": True, "documents": None}
+        return self._template.render({**defaults, **variables, "messages": messages, "tools": tools or None})
+
+
+def _disarm(value: Any, markers: Markers) -> Any:
+    """A copy in which no string, at any depth, holds a live marker."""
+    if isinstance(value, str):
+        return markers.disarm(value)
+    if isinstance(value, Mapping):
+        return {_disarm(key, markers): _disarm(item, markers) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_disarm(item, markers) for item in value]
+    return value

@@ -1,0 +1,233 @@
+"""Splits a reply, as it streams, into thoughts, content and tool calls."""
+
+import json
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from cism_core.text.chat import ChatPrompt
+from cism_core.text.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from cism_core.text.stops import StopScanner, StopStrings
+
+
+class Content(msgspec.Struct, frozen=True):
+    text: str
+
+
+class Reasoning(msgspec.Struct, frozen=True):
+    text: str
+
+
+class CallStart(msgspec.Struct, frozen=True):
+    index: int
+    name: str
+
+
+class CallArguments(msgspec.Struct, frozen=True):
+    index: int
+    text: str
+
+
+ReplyPart = Content | Reasoning | CallStart | CallArguments
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())
+
+
+class _Lookahead:
+    """Reads until the text is one of some choices, whitespace aside, or can be none of them."""
+
+    def __init__(self, choices: Iterable[str]) -> None:
+        self._choices = list(choices)  # squeezed
+        self._matched = 0
+        self.seen: list[str] = []
+        self.match: str | None = None
+
+    def feed(self, text: str) -> str | None:
+        """The text after the match, or all that was seen after a mismatch. None while undecided."""
+        self.seen.append(text)
+        for index, character in enumerate(text):
+            if character.isspace():
+                continue
+            self._choices = [choice for choice in self._choices if choice[self._matched] == character]
+            self._matched += 1
+            if not self._choices:
+                return "".join(self.seen)
+            if len(self._choices[0]) == self._matched:
+                self.match, self.seen[-1] = self._choices[0], text[: index + 1]
+                return text[index + 1 :]
+        return None
+
+
+class _ObjectEnd:
+    """Finds the end of a JSON object whose opening brace has been read."""
+
+    def __init__(self) -> None:
+        self._depth = 1
+        self._in_string = self._escaped = False
+
+    def find(self, text: str) -> int | None:
+        for index, character in enumerate(text):
+            if self._escaped:
+                self._escaped = False
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._escaped = character == "\\"
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if self._depth == 0:
+                    return index + 1
+        return None
+
+
+class ReplyParser:
+    """One for each choice. However the text is cut, the parts join up to the same reply.
+
+    Each state is a method that takes text, and returns what it leaves for the next state. Whitespace
+    around thoughts and calls belongs to the format, and is dropped.
+    """
+
+    def __init__(self, prompt: ChatPrompt) -> None:
+        self.in_thoughts = False
+        self.call_open = False  # a call has started, and its arguments have not ended
+        self.calls_finished = 0
+        self._heads = {
+            _squeeze(form.opening + form.head(name) + "{"): (form, name)
+            for form in prompt.tool_formats
+            for name in prompt.tool_names
+        }
+        self._call_tags = StopStrings(form.opening.strip() for form in prompt.tool_formats if form.after_text)
+        self._parts: list[ReplyPart] = []
+        self._scanner = StopScanner(self._call_tags)
+        self._lookahead = _Lookahead(())
+        self._object = _ObjectEnd()
+        self._spaces: list[str] = []  # held, since a tag may follow
+        self._after_tag = False  # and only whitespace since
+        self._tag = ""  # the one that `_lookahead` started at
+        self._form: ToolFormat
+        self._tentative: tuple[str, list[str], list[str]] | None = None  # name, its head, what followed
+        self._state: Callable[[str], str] = self._content
+        if prompt.thinking == "open":
+            self._start_thoughts()
+        elif prompt.thinking == "optional" or self._heads:
+            self._expect([*self._heads, *([THINK_OPEN] if prompt.thinking == "optional" else [])])
+
+    def feed(self, text: str) -> list[ReplyPart]:
+        while text:
+            text = self._state(text)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def finish(self) -> list[ReplyPart]:
+        """What was held back, once the reply has ended."""
+        if self._tentative:
+            self._settle(*self._tentative)
+        elif self._state == self._head:
+            self._emit("".join(self._lookahead.seen))
+        self._emit(self._scanner.flush())
+        if self._spaces and not self.in_thoughts:
+            self._parts.append(Content("".join(self._spaces)))
+        return self.feed("")
+
+    def _emit(self, text: str) -> None:
+        if self._after_tag:
+            text = text.lstrip()
+        words = text.rstrip() if self.in_thoughts or self._heads else text
+        if words:
+            kind = Reasoning if self.in_thoughts else Content
+            self._parts.append(kind("".join([*self._spaces, words])))
+            self._spaces, self._after_tag = [], False
+        if len(words) < len(text):
+            self._spaces.append(text[len(words) :])
+
+    def _passed_tag(self) -> None:
+        self._spaces, self._after_tag = [], True
+
+    def _expect(self, choices: Iterable[str], tag: str = "") -> None:
+        self._lookahead, self._tag, self._state = _Lookahead(choices), tag, self._head
+
+    def _start_thoughts(self) -> None:
+        self._passed_tag()
+        self.in_thoughts = True
+        self._scanner, self._state = StopScanner(StopStrings([THINK_CLOSE])), self._thoughts
+
+    def _thoughts(self, text: str) -> str:
+        thoughts, tag, rest = self._scanner.feed(text)
+        self._emit(thoughts)
+        if tag:
+            self._passed_tag()
+            self.in_thoughts = False
+            self._scanner = StopScanner(self._call_tags)
+            self._expect(self._heads)
+        return rest
+
+    def _content(self, text: str) -> str:
+        content, tag, rest = self._scanner.feed(text)
+        self._emit(content)
+        if tag is None:
+            return ""
+        self._expect(self._heads, tag)
+        return tag + rest
+
+    def _head(self, text: str) -> str:
+        rest = self._lookahead.feed(text)
+        if rest is None:
+            return ""
+        if self._lookahead.match is None:  # it was content after all
+            self._emit(self._tag)
+            self._state = self._content
+            return rest[len(self._tag) :]
+        if self._lookahead.match == THINK_OPEN:
+            self._start_thoughts()
+            return rest
+        self._form, name = self._heads[self._lookahead.match]
+        self._object = _ObjectEnd()
+        if self._form.separator is None:  # a call only if nothing follows it
+            self._tentative, self._state = (name, self._lookahead.seen, ["{"]), self._hold
+        else:
+            self._start_call(name, "{")
+            self._state = self._arguments
+        return rest
+
+    def _start_call(self, name: str, arguments: str) -> None:
+        self._passed_tag()
+        self.call_open = True
+        self._parts += [CallStart(self.calls_finished, name), CallArguments(self.calls_finished, arguments)]
+
+    def _end_call(self) -> None:
+        self.call_open = False
+        self.calls_finished += 1
+
+    def _arguments(self, text: str) -> str:
+        end = self._object.find(text)
+        self._parts.append(CallArguments(self.calls_finished, text[:end]))
+        if end is None:
+            return ""
+        self._end_call()
+        self._lookahead, self._state = _Lookahead([_squeeze("}" + self._form.closing)]), self._tail
+        return text[end:]
+
+    def _tail(self, text: str) -> str:
+        rest = self._lookahead.feed(text)
+        if rest is not None:
+            self._expect(head for head, (form, _) in self._heads.items() if form is self._form)
+        return rest or ""
+
+    def _hold(self, text: str) -> str:
+        assert self._tentative
+        self._tentative[2].append(text)
+        return ""
+
+    def _settle(self, name: str, head: list[str], pieces: list[str]) -> None:
+        body = "".join(pieces)
+        try:
+            end = json.JSONDecoder().raw_decode(body)[1]
+        except (ValueError, RecursionError):
+            end = 0
+        if end and _squeeze(body[end:]) == _squeeze("}" + self._form.closing):
+            self._start_call(name, body[:end])
+            self._end_call()
+        else:
+            self._emit("".join(head) + body[1:])
