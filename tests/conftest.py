@@ -1,0 +1,38 @@
+"""The models that tests share. Tiny ones are built on first use; real ones are downloaded once."""
+
+import functools
+
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def packed_cache(tmp_path_factory):
+    """Keeps packed weights out of the user's cache, in child processes too."""
+    folder = tmp_path_factory.mktemp("packed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CISM_CACHE_DIR", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(name)` is the shared folder of one of `tiny.TINY_MODELS`. To edit one, use `tiny.build`."""
+    root = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda name: tiny.build(name, root / f"tiny-{name}"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tiny_model):
+    return tiny_model("llama")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return "ibm-granite/granite-4.0-350m"
