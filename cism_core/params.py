@@ -132,6 +132,12 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100)
 
+    def for_prompt(self, index: int) -> "SamplingParams":
+        """The parameters for one prompt of several: it adds its index to the seed."""
+        if self.seed is None or self.seed < 0:
+            return self
+        return msgspec.structs.replace(self, seed=(self.seed + index) % 2**64)
+
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:
     if value is not None and not low <= value <= high:  # NaN fails too

@@ -1,0 +1,358 @@
+"""The public face of the library."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from cism_core.errors import CismError, ParameterError, PromptError, SettingError
+from cism_core.generation.batch import Batch, Stats, Step
+from cism_core.generation.compiler import Compiler
+from cism_core.generation.preparation import Preparer, Prompt
+from cism_core.machine import available_memory
+from cism_core.model import Model
+from cism_core.models.architecture import Architecture
+from cism_core.models.checkpoint import Checkpoint, open_checkpoint
+from cism_core.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineOptions
+from cism_core.params import SamplingParams, ToolChoice
+from cism_core.request import Output, Request, join_outputs, mean_nll
+from cism_core.scheduling.blocks import BlockPool
+from cism_core.scheduling.pacing import Pacer
+from cism_core.scheduling.scheduler import Limits, Scheduler
+from cism_core.step import BLOCK_SIZE
+from cism_core.text.chat import ChatTemplate
+from cism_core.text.tool_prompt import Tool
+from cism_core.text.tool_use import tool_use
+
+Message = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a `Tool` is
+
+
+class Engine:
+    """One loaded model. Any number of threads may use it at once, and their requests share its steps."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: Model, options: EngineOptions, revision: str | None
+    ) -> None:
+        self.model = model
+        self.model_id = checkpoint.model_id
+        self.tokenizer = checkpoint.tokenizer
+        self._checkpoint = checkpoint
+        self._revision = revision
+        self._compiler = Compiler(checkpoint)
+        self._outbox: deque[Output] = deque()
+        self._set_up(options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | Path,
+        precision: str = "int8",
+        act_precision: str | None = None,
+        threads: int | None = None,
+        revision: str | None = None,
+        local_files_only: bool = False,
+        *,
+        kernel: str = "auto",
+        random_weights: bool = False,
+        progress: Callable[[str, float], None] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Loads a Hugging Face id or a folder. `options` are the fields of `EngineOptions`."""
+        checked = EngineOptions(**options)
+        checkpoint = open_checkpoint(
+            model,
+            revision=revision,
+            local_files_only=local_files_only,
+            random_weights=random_weights,
+            progress=progress,
+        )
+        loaded = Model(
+            checkpoint,
+            precision=precision,
+            act_precision=act_precision,
+            threads=threads,
+            kernel=kernel,
+            progress=progress,
+        )
+        return cls(checkpoint, loaded, checked, revision)
+
+    def configure(self, **options: Any) -> None:
+        """Changes the named `EngineOptions` of an idle engine. The prefix cache and `stats` start afresh."""
+        if self._batch.busy or self._batch.closed:
+            raise CismError("Only an open engine with no requests in progress can be configured.")
+        self._set_up(EngineOptions(**msgspec.structs.asdict(self.options) | options))
+
+    def close(self) -> None:
+        """Aborts open requests, and returns the memory of the weights and the KV cache."""
+        self._batch.close()
+        self._compiler.clear()
+        self.model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def info(self) -> EngineInfo:
+        model = self.model
+        return EngineInfo(
+            model_id=self.model_id,
+            revision=self._revision,
+            architecture=model.architecture.model_type,
+            random_weights=self._checkpoint.random_weights,
+            precision=model.precision,
+            act_precision=model.act_precision,
+            quantization=model.quantization,
+            kernel=model.kernel,
+            threads=model.threads,
+            fingerprint=model.fingerprint,
+            weight_bytes=model.weight_bytes,
+            weight_mb=round(model.weight_bytes / 2**20, 1),
+            kv_bytes_per_token=model.kv_bytes_per_token,
+            context_length=self.context_length,
+            block_size=BLOCK_SIZE,
+            num_blocks=self._num_blocks,
+            max_batch_tokens=self.options.max_batch_tokens,
+            prefill_chunk_tokens=self.options.prefill_chunk_tokens,
+            notices=self._notices,
+        )
+
+    def stats(self) -> Stats:
+        return self._batch.stats()
+
+    # Text
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        if not all(0 <= token < self.tokenizer.token_count for token in ids):
+            raise PromptError(f"Token ids must be from 0 to {self.tokenizer.token_count - 1}.", "tokens")
+        return self.tokenizer.decode(ids, keep_special)
+
+    def format_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        return self._template.render(messages, tools=tools, variables=variables).token_ids
+
+    # Generating and scoring. `more` are further fields of `SamplingParams`.
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = 128,
+        temperature: float | None = 0.0,
+        top_p: float | None = 1.0,
+        top_k: int | None = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        *,
+        cancel: threading.Event | None = None,
+        **more: Any,
+    ) -> Output:
+        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, more)
+        if params.n > 1:
+            raise ParameterError("generate returns one choice. For more, use generate_batch or stream.", "n")
+        return self.complete([self.prepare(prompt, params)], cancel)[0]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = 128,
+        temperature: float | None = 0.0,
+        top_p: float | None = 1.0,
+        top_k: int | None = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        spec_k: int | None = None,
+        cancel: threading.Event | None = None,
+        **more: Any,
+    ) -> Generator[Output, None, None]:
+        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, more | {"spec_k": spec_k})
+        return self.follow([self.prepare(prompt, params)], cancel)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int | None = 128,
+        temperature: float | None = 0.0,
+        top_p: float | None = 1.0,
+        top_k: int | None = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        *,
+        cancel: threading.Event | None = None,
+        **more: Any,
+    ) -> list[Output]:
+        """The choices of each prompt in turn. Prompt i uses `seed + i`."""
+        if isinstance(prompts, str):
+            raise PromptError("prompts must be a list of prompts.", "prompts")
+        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, more)
+        return self.complete(
+            [self.prepare(prompt, params.for_prompt(i)) for i, prompt in enumerate(prompts)], cancel
+        )
+
+    def logits(self, ids: Prompt, all_positions: bool = False) -> NDArray[np.float32]:
+        """What predicts the next token, (vocab,), or what each position predicts, (len(ids), vocab)."""
+        request, rows = self._preparer.logits(ids, all_positions)
+        self._score([request])
+        return rows if all_positions else rows[0]
+
+    def nll(self, text: Prompt, window: int = 128) -> float:
+        """The mean negative log-likelihood of a token, in nats, reading `window` tokens at a time."""
+        requests = self.prepare_nll(text, window)
+        self._score(requests)
+        return mean_nll(requests)[0]
+
+    # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        return self._preparer.generation(prompt, params, grammar=self._compiler.compile(params.structure))
+
+    def prepare_chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        *,
+        tools: Sequence[Tool] = (),
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Request:
+        """Read each choice's text with a `ReplyParser(request.chat)`."""
+        use = tool_use(tools, tool_choice, parallel_tool_calls)
+        chat = self._template.render(messages, tools=tools if use else (), variables=variables)
+        grammar = self._compiler.compile(params.structure, use, chat)
+        return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat)
+
+    def prepare_nll(self, text: Prompt, window: int = 128) -> list[Request]:
+        """Requests to run, and then give to `mean_nll`."""
+        return self._preparer.windows(text, window)
+
+    def follow(
+        self, requests: Sequence[Request], cancel: threading.Event | None = None
+    ) -> Generator[Output, None, None]:
+        """Runs requests together on the calling thread, as their outputs are read. Closing it aborts them."""
+        batch, unfinished = self._batch, set(requests)
+        inbox: deque[Output] = deque()
+        batch.submit(requests, inbox)
+        try:
+            while unfinished:
+                if cancel and cancel.is_set():
+                    cancel = None
+                    for request in unfinished:
+                        batch.abort(request)
+                if not inbox:
+                    batch.step()
+                    continue
+                output = inbox.popleft()
+                if output.error:
+                    raise output.error
+                if output.last:
+                    unfinished.remove(output.request)
+                yield output
+        finally:
+            for request in unfinished:
+                batch.abort(request)
+
+    def complete(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> list[Output]:
+        """Runs requests together to their ends. Returns the whole choices of each in turn."""
+        parts: dict[Request, list[list[Output]]] = {r: [[] for _ in range(r.params.n)] for r in requests}
+        for output in self.follow(requests, cancel):
+            parts[output.request][output.index].append(output)
+        return [join_outputs(choice) for choices in parts.values() for choice in choices]
+
+    # The step loop, for a caller that drives it: plan, run, commit, for as long as `has_work`.
+    # Only `run` is slow, and it releases the GIL.
+
+    @property
+    def has_work(self) -> bool:
+        return self._batch.busy or bool(self._outbox)
+
+    def submit(self, request: Request) -> None:
+        self._batch.submit([request], self._outbox)
+
+    def abort(self, request: Request) -> None:
+        """Ends a request within a step, if it is open. `commit` still returns its last outputs."""
+        self._batch.abort(request)
+
+    def plan(self, shared: bool = False) -> Step:
+        """`shared` keeps the step short, for when another model's streams wait on the same thread."""
+        return self._batch.plan(shared)
+
+    def run(self, step: Step) -> None:
+        self._batch.run(step)
+
+    def commit(self, step: Step) -> list[Output]:
+        """Returns what is new for the requests that came by `submit`."""
+        self._batch.commit(step)
+        return [self._outbox.popleft() for _ in range(len(self._outbox))]
+
+    def _score(self, requests: Sequence[Request]) -> None:
+        if any(output.finish_reason == "abort" for output in self.follow(requests)):
+            raise CismError("The engine was closed before the scores were ready.")
+
+    def _set_up(self, options: EngineOptions) -> None:
+        checkpoint, architecture = self._checkpoint, self._checkpoint.architecture
+        template = ChatTemplate(options.chat_template or checkpoint.chat_template, self.tokenizer)
+        wanted = options.context_length or architecture.max_context
+        if wanted > architecture.max_context:
+            raise SettingError(f"context_length must be at most the model's {architecture.max_context}.")
+        megabytes = options.kv_cache_mb or min(available_memory() / 4 / 2**20, MAX_DEFAULT_KV_MB)
+        block_bytes = self.model.kv_bytes_per_token * BLOCK_SIZE
+        num_blocks = int(megabytes * 2**20 / block_bytes)
+        if not num_blocks:
+            raise SettingError(f"kv_cache_mb must be at least {block_bytes / 2**20:.3g}, to hold one block.")
+        self.model.allocate_kv(num_blocks)
+
+        self.options, self._template, self._num_blocks = options, template, num_blocks
+        self.context_length = min(wanted, num_blocks * BLOCK_SIZE)
+        self._notices = checkpoint.notices
+        if self.context_length < wanted:
+            self._notices += (
+                f"The context is clamped from {wanted:,} to {self.context_length:,} tokens, which is all "
+                "that the KV cache holds. Raise --kv-cache-mb for more.",
+            )
+        limits = Limits(
+            options.max_batch,
+            options.max_batch_tokens,
+            options.prefill_chunk_tokens,
+            options.max_wait,
+            options.queue_timeout,
+        )
+        self._preparer = Preparer(checkpoint, options, self.context_length)
+        self._batch = Batch(self.model, Scheduler(BlockPool(num_blocks), limits, _first_pacer(architecture)))
+
+
+def _params(
+    max_tokens: int | None,
+    temperature: float | None,
+    top_p: float | None,
+    top_k: int | None,
+    seed: int | None,
+    stop: str | Sequence[str] | None,
+    more: Mapping[str, Any],
+) -> SamplingParams:
+    stop = [stop] if isinstance(stop, str) else stop or ()
+    return SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, **more
+    )
+
+
+def _first_pacer(architecture: Architecture) -> Pacer:
+    """A cautious guess from the multiplications in a layer. The first long step corrects the speed."""
+    queries = architecture.heads * architecture.head_size
+    keys = architecture.kv_heads * architecture.head_size
+    matrices = architecture.hidden_size * (2 * queries + 2 * keys + 3 * architecture.mlp_size)
+    attention = 2 * queries * 2.5  # for each earlier position; in floats, so slower than the matrices
+    return Pacer(seconds_per_token=len(architecture.layers) * matrices / 50e9, crossover=matrices / attention)

@@ -1,0 +1,1 @@
+"""Everything between a request and `Model.run`, but for the scheduling."""

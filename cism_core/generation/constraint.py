@@ -1,0 +1,103 @@
+"""Holds one choice to a grammar: which tokens are allowed, and which are forced."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from cism_core.errors import GenerationError, SchemaError
+from cism_core.text.schemas import one_line
+
+T = TypeVar("T")
+
+Mask = NDArray[np.int32]
+
+
+class CompiledGrammar:
+    """Its matchers share one lexer, which grows as they use it: each request is faster for those before."""
+
+    def __init__(self, tokenizer: LLTokenizer, source: str, param: str) -> None:
+        self.tokenizer = tokenizer
+        self._source = source
+        self.renew()
+        probe = self.matcher()
+        probe.compute_bitmask()
+        if probe.is_error():
+            raise SchemaError(f"The grammar cannot be enforced: {one_line(probe.get_error())}", param)
+
+    def matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def renew(self) -> None:
+        """Gives later matchers a new lexer."""
+        limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the output
+        self._start = LLMatcher(self.tokenizer, self._source, log_level=0, limits=limits)
+
+
+class Constraint:
+    """Raises `GenerationError` if the grammar proves too complex part of the way through."""
+
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        self.eos_ids = tuple(grammar.tokenizer.eos_tokens)
+        self._grammar = grammar
+        self._matcher = grammar.matcher()
+        self._consumed: list[int] = []
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._ask(lambda matcher: matcher.consume_tokens(list(tokens)))
+        self._consumed += tokens
+
+    def force(self, room: int) -> list[int]:
+        """Advances over the tokens that must come next, up to `room` of them, and returns them."""
+        forced: list[int] = []
+        while not self.finished and (run := self._ask(LLMatcher.compute_ff_tokens)[: room - len(forced)]):
+            self.advance(run)
+            forced += run
+        return forced
+
+    def guess(self) -> list[int]:
+        """A draft: the usual tokens for bytes that are forced, but might share a token with what follows."""
+        data = self._ask(LLMatcher.compute_ff_bytes)
+        return self._grammar.tokenizer.tokenize_bytes(data) if data else []
+
+    def masks(self, draft: Sequence[int]) -> list[Mask]:
+        """The mask for the next token, then one for after each draft token that can be checked.
+
+        A draft is cut at a token that is not allowed, and at one after which nothing is sampled.
+        """
+        masks = [self._ask(_mask)]
+        if draft:
+            # A copy rolls back by being dropped, in any grammar, and even from an error.
+            trial = self._matcher.deep_copy()
+            for token in draft:
+                if not masks[-1][token // 32] >> token % 32 & 1:
+                    break
+                if not trial.consume_token(token) or trial.is_stopped() or trial.compute_ff_tokens():
+                    break
+                mask = _mask(trial)
+                if trial.is_error():
+                    break
+                masks.append(mask)
+        return masks
+
+    def _ask(self, question: Callable[[LLMatcher], T]) -> T:
+        answer = question(self._matcher)
+        if self._matcher.is_error():
+            # Other requests may have filled the shared lexer. Only a failure on a new one is this one's own.
+            self._grammar.renew()
+            self._matcher = self._grammar.matcher()
+            self._matcher.consume_tokens(self._consumed)
+            answer = question(self._matcher)
+            if self._matcher.is_error():
+                raise GenerationError(f"The grammar failed: {one_line(self._matcher.get_error())}")
+        return answer
+
+
+def _mask(matcher: LLMatcher) -> Mask:
+    return np.frombuffer(matcher.compute_bitmask(), np.int32)

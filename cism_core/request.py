@@ -1,0 +1,118 @@
+"""A request's state, and what it gives back."""
+
+import time
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from cism_core.errors import CismError
+from cism_core.params import SamplingParams
+from cism_core.scheduling.sequence import Timeline
+from cism_core.text.chat import ChatPrompt
+
+if TYPE_CHECKING:
+    from cism_core.generation.generation import Generation
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class TokenLogprob(msgspec.Struct, frozen=True):
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
+
+
+class Usage(msgspec.Struct):
+    """Token counts so far. The prompt counts once; the rest are summed over the choices."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    spec_proposed: int = 0
+    spec_accepted: int = 0
+
+
+class Timings(msgspec.Struct, frozen=True):
+    queue_ms: float
+    prefill_ms: float
+    decode_ms: float
+    tokens_per_second: float  # after the first step that gave any
+    preemptions: int
+
+
+class Request:
+    """One prompt and its `params.n` choices. `Engine.prepare` makes it; it can be submitted once."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        chat: ChatPrompt | None = None,
+        *,
+        private: bool = False,
+    ) -> None:
+        self.prompt = prompt
+        self.params = params
+        self.chat = chat
+        self.private = private  # shares no blocks with other requests, and leaves none in the cache
+        self.usage = Usage(len(prompt))
+        self.timeline = Timeline()
+        self.finish_reason: FinishReason | None = None  # that of the choice that ended last
+        # One for each token of the prompt, if asked for. Nothing predicts the first, so it has None.
+        self.prompt_logprobs: list[TokenLogprob | None] = [] if params.prompt_logprobs is None else [None]
+        self.first_step_tokens = 0  # those that came at `timeline.first_token`
+        self.unfinished: list[Generation] = []
+
+    @property
+    def timings(self) -> Timings:
+        """How long each stage took, or has taken so far."""
+        timeline = self.timeline
+        end = timeline.finished or time.monotonic()
+        queued, scheduled, first = (
+            t or end for t in (timeline.queued, timeline.scheduled, timeline.first_token)
+        )
+        tokens, seconds = self.usage.completion_tokens - self.first_step_tokens, end - first
+        if not tokens:  # all came at once, so the only rate to give includes the prompt
+            tokens, seconds = self.usage.completion_tokens, end - scheduled
+        return Timings(
+            queue_ms=(scheduled - queued) * 1000,
+            prefill_ms=(first - scheduled) * 1000,
+            decode_ms=(end - first) * 1000,
+            tokens_per_second=tokens / seconds if seconds else 0.0,
+            preemptions=len(timeline.preempted),
+        )
+
+
+class Output(msgspec.Struct):
+    """What one choice added in one step or, from `Engine.generate`, in all of them."""
+
+    request: Request
+    index: int  # which choice
+    text: str
+    token_ids: list[int]  # the token that stopped it is here too, though not in `text`
+    logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
+    prompt_tokens: int
+    completion_tokens: int  # of this choice, so far
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids` ended it
+    error: CismError | None = None  # with the reason "error"
+    last: bool = False  # the request has nothing more to give
+
+
+def join_outputs(outputs: Sequence[Output]) -> Output:
+    """The outputs of one choice as a single one."""
+    logprobs = list(chain.from_iterable(output.logprobs or () for output in outputs))
+    return msgspec.structs.replace(
+        outputs[-1],
+        text="".join(output.text for output in outputs),
+        token_ids=list(chain.from_iterable(output.token_ids for output in outputs)),
+        logprobs=None if outputs[-1].logprobs is None else logprobs,
+    )
+
+
+def mean_nll(requests: Sequence[Request]) -> tuple[float, int]:
+    """The mean negative log-likelihood of the prompts' scored tokens, and how many there are."""
+    scores = [score.logprob for request in requests for score in request.prompt_logprobs if score]
+    return -sum(scores) / len(scores), len(scores)

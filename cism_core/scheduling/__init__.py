@@ -1,0 +1,1 @@
+"""Decides what each step computes. Plain Python over integers: it knows nothing of models or text."""

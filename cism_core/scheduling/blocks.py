@@ -1,0 +1,90 @@
+"""The pool of KV blocks, and the prefix cache over it."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """Reference-counted blocks. A full block that is published under a key can be found again.
+
+    A published block that nobody holds stays cached until its room is needed.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.evictions = 0
+        self._holders: dict[int, int] = {}  # block in use -> how many sequences hold it
+        self._empty: list[int] = []  # a stack, so that memory already touched is used first
+        self._untouched = 0  # this block and all above it were never used
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + self.size - self._untouched + len(self._cached)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest run of `keys`, from the first, that is known."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def unheld(self, blocks: Iterable[int]) -> int:
+        """How many of these would no longer be available once they were held."""
+        return sum(block in self._cached for block in blocks)
+
+    def hold(self, block: int) -> None:
+        self._cached.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+
+    def allocate(self) -> int:
+        """Holds a block to write to. One must be `available`."""
+        if self._empty:
+            block = self._empty.pop()
+        elif self._untouched < self.size:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+            self.evictions += 1
+        self._holders[block] = 1
+        return block
+
+    def publish(self, block: int, key: bytes) -> int:
+        """Offers a block that has just been filled. Returns the block to hold in its place.
+
+        Equal keys mean equal bits, so a duplicate is traded for the block that was there first.
+        """
+        first = self._block_of.setdefault(key, block)
+        if first == block:
+            self._key_of[block] = key
+        else:
+            self.hold(first)
+            self.release(block)
+        return first
+
+    def release(self, block: int, *, keep: bool = True) -> None:
+        """Lets go of a block. Without `keep`, the last holder also takes it out of the cache."""
+        if self._holders[block] > 1:
+            self._holders[block] -= 1
+            return
+        del self._holders[block]
+        if block in self._key_of:
+            if keep:
+                self._cached[block] = None
+                return
+            del self._block_of[self._key_of.pop(block)]
+        self._empty.append(block)
