@@ -1,0 +1,39 @@
+# `make serve` and `make test` create the environment and build by themselves.
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= ibm-granite/granite-4.0-350m
+BIN := $(VENV)/bin
+NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* build.py))
+
+.PHONY: serve test lint profile clean
+
+serve: $(VENV)/.built
+	$(BIN)/cism serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.extra-test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint cism_core/native/*.pyx cism_core/native/*.pxd
+	$(BIN)/mypy
+
+profile: $(VENV)/.built
+	$(BIN)/python -m bench.profile --model $(MODEL) $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info cism_core/native/*.so
+
+$(VENV)/.built: pyproject.toml $(NATIVE)
+	$(if $(shell command -v $(firstword $(CC))),,$(error No C compiler was found as '$(CC)': install one (apt install build-essential, or xcode-select --install), or name it with CC=))
+	$(if $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info >= (3, 11)))' 2>/dev/null),,$(error '$(PYTHON)' is not Python 3.11 or later: name one with PYTHON=))
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Adds one of pyproject.toml's extras, without building again.
+$(VENV)/.extra-%: $(VENV)/.built
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	mv $@.txt $@

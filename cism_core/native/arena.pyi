@@ -1,0 +1,2 @@
+class Arena:
+    """Owns memory for other compiled modules. It has no Python methods."""

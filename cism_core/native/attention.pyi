@@ -1,0 +1,5 @@
+from cism_core.models.architecture import Architecture
+
+def kv_bytes_per_token(architecture: Architecture, half: bool) -> int: ...
+def block_bytes(architecture: Architecture, half: bool) -> int:
+    """What one block takes in the pool, padding included."""

@@ -1,0 +1,227 @@
+"""Paged attention: what a layer remembers about a sequence, and how queries read it.
+
+Positions are cut into spans at fixed multiples of 256. A query gets a softmax for each span, and merges
+them from first to last. A long prompt gives one thread all of a query's spans; a few decoding queries deal
+their spans out among the threads. The arithmetic is the same, and so are the bits.
+"""
+
+from libc.math cimport INFINITY
+from libc.stdint cimport uint16_t
+from libc.string cimport memcpy
+
+from cism_core.native.kernels cimport LANES, Product, count_of, round_up
+from cism_core.native.team cimport share
+
+cdef enum:
+    SPAN = 256
+    SPAN_BLOCKS = 16
+    TILE_ROWS = 24
+    PIECES = 512  # room for (tile, KV head, span) softmaxes that wait to be merged
+
+
+cdef struct Job:
+    const Attention *attention
+    const Schedule *plan
+    int layer
+    int window
+    float *scratch
+    float *out
+    size_t out_stride
+
+
+def kv_bytes_per_token(architecture, bint half):
+    cdef size_t head = 2 * round_up(architecture.head_size, LANES) * (2 if half else 4)
+    return len(architecture.layers) * architecture.kv_heads * head
+
+
+def block_bytes(architecture, bint half):
+    # An odd count of cache lines, or one head's blocks would all compete for the same cache sets.
+    return LANES * kv_bytes_per_token(architecture, half) | 64
+
+
+cdef void prepare_attention(Attention *attention, Arena arena, const Tiles *tiles, object architecture,
+                            bint half, int max_tokens) except *:
+    attention.tiles = tiles
+    attention.kv_heads = architecture.kv_heads
+    attention.group = architecture.heads // architecture.kv_heads
+    attention.head_size = architecture.head_size
+    attention.width = round_up(architecture.head_size, LANES)
+    attention.max_tokens = max_tokens
+    attention.half = half
+    attention.block_stride = block_bytes(architecture, half)
+    attention.keys_bytes = LANES * attention.width * (2 if half else 4)
+    attention.queries = <float *>arena.zeros(max_tokens * architecture.heads * attention.width, sizeof(float))
+    attention.pieces = <float *>arena.zeros(PIECES * softmaxes_size(attention), sizeof(float))
+
+
+cdef inline size_t softmaxes_size(const Attention *attention) noexcept nogil:
+    return TILE_ROWS * (LANES + attention.width)
+
+
+cdef size_t attention_scratch(const Attention *attention) noexcept nogil:
+    """Floats for one thread: a tile's scores, its softmaxes for one span, and those merged so far."""
+    return TILE_ROWS * SPAN + 2 * softmaxes_size(attention)
+
+
+cdef inline int position_of(const Attention *attention, const Schedule *plan, const Tile *tile,
+                            int row) noexcept nogil:
+    return plan.tokens[tile.first_token].position + (tile.first_row + row) // attention.group
+
+
+cdef inline int spans_of(const Attention *attention, const Schedule *plan, const Tile *tile) noexcept nogil:
+    return position_of(attention, plan, tile, tile.rows - 1) // SPAN + 1
+
+
+cdef Schedule schedule(const Attention *attention, const Token *tokens, int count, int threads,
+                       Tile *work) noexcept nogil:
+    """Cuts each run of a sequence's tokens into tiles of query rows. It serves every layer."""
+    cdef Schedule plan = Schedule(tokens, work, 0, 0, False)
+    cdef int first = 0, end, i, row, rows
+    while first < count:
+        end = first + 1
+        while (end < count and tokens[end].block_table == tokens[first].block_table
+               and tokens[end].position == tokens[end - 1].position + 1):
+            end += 1
+        rows = (end - first) * attention.group
+        for i in range(count_of(rows, TILE_ROWS)):
+            row = i * TILE_ROWS
+            work[plan.tiles] = Tile(first, row, min(TILE_ROWS, rows - row), plan.spans)
+            plan.spans += spans_of(attention, &plan, &work[plan.tiles])
+            plan.tiles += 1
+        first = end
+    plan.split = (plan.tiles < plan.spans and plan.tiles * attention.kv_heads < 8 * threads
+                  and plan.spans * attention.kv_heads <= PIECES)
+    return plan
+
+
+cdef float *query_of(const Attention *attention, int token, int head) noexcept nogil:
+    """Where a scaled, rotated query belongs. The heads that share a KV head are neighbours."""
+    cdef size_t row = (head // attention.group * attention.max_tokens + token) * attention.group
+    return attention.queries + (row + head % attention.group) * attention.width
+
+
+cdef inline char *keys_of(const Attention *attention, int layer, int kv_head, int block) noexcept nogil:
+    cdef size_t head = layer * attention.kv_heads + kv_head
+    return attention.pool + block * attention.block_stride + 2 * head * attention.keys_bytes
+
+
+cdef void remember(const Attention *attention, int layer, int kv_head, const Token *token, const float *key,
+                   const float *value) noexcept nogil:
+    """Stores a key and a value, each padded with zeros to the attention's width."""
+    cdef char *keys = keys_of(attention, layer, kv_head, token.block_table[token.position // LANES])
+    cdef char *values = keys + attention.keys_bytes
+    cdef int i, slot = token.position % LANES, width = attention.width
+    cdef uint16_t *row = <uint16_t *>values + slot * width
+    if attention.half:
+        attention.tiles.narrow(key, width, row)  # the value's row serves as scratch for a moment
+        for i in range(width):
+            (<uint16_t *>keys)[i * LANES + slot] = row[i]
+        attention.tiles.narrow(value, width, row)
+    else:
+        for i in range(width):
+            (<float *>keys)[i * LANES + slot] = key[i]
+        memcpy(<float *>values + slot * width, value, width * sizeof(float))
+
+
+cdef void attend(Worker *worker, const Attention *attention, const Schedule *plan, int layer, int window,
+                 float *scratch, float *out, size_t out_stride) noexcept nogil:
+    """Fills out[token] with (heads, head_size). `window` is 0 for a layer that sees everything."""
+    cdef Job job = Job(attention, plan, layer, window, scratch, out, out_stride)
+    if plan.split:
+        share(worker, attention.kv_heads * plan.spans, span_task, &job)
+    share(worker, attention.kv_heads * plan.tiles, tile_task, &job)
+
+
+cdef inline int first_seen(const Job *job, int position) noexcept nogil:
+    return max(0, position + 1 - job.window) if job.window else 0
+
+
+cdef inline float *piece_of(const Job *job, const Tile *tile, int kv_head, int span) noexcept nogil:
+    cdef size_t number = kv_head * job.plan.spans + tile.first_span + span
+    return job.attention.pieces + number * softmaxes_size(job.attention)
+
+
+cdef void span_task(void *context, int task, int thread) noexcept nogil:
+    cdef const Job *job = <Job *>context
+    cdef int kv_head = task // job.plan.spans, span = task % job.plan.spans
+    cdef const Tile *tile = job.plan.work + job.plan.tiles - 1
+    while tile.first_span > span:
+        tile -= 1
+    span -= tile.first_span
+    if span >= first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN:
+        attend_span(job, tile, kv_head, span, job.scratch + thread * attention_scratch(job.attention),
+                    piece_of(job, tile, kv_head, span))
+
+
+cdef void tile_task(void *context, int task, int thread) noexcept nogil:
+    cdef const Job *job = <Job *>context
+    cdef const Attention *attention = job.attention
+    cdef int kv_head = task // job.plan.tiles, size = LANES + attention.width
+    cdef const Tile *tile = job.plan.work + task % job.plan.tiles
+    cdef float *scores = job.scratch + thread * attention_scratch(attention)
+    cdef float *merged = scores + TILE_ROWS * SPAN
+    cdef float *piece = merged + softmaxes_size(attention)
+    cdef float *out
+    cdef float inverse
+    cdef int span, row, i, position, first_span = first_seen(job, position_of(attention, job.plan, tile, 0)) // SPAN
+    for span in range(first_span, spans_of(attention, job.plan, tile)):
+        if job.plan.split:
+            piece = piece_of(job, tile, kv_head, span)
+        else:
+            attend_span(job, tile, kv_head, span, scores, piece)
+        for row in range(tile.rows):
+            position = position_of(attention, job.plan, tile, row)
+            if span == first_seen(job, position) // SPAN:
+                memcpy(merged + row * size, piece + row * size, size * sizeof(float))
+            elif first_seen(job, position) // SPAN < span <= position // SPAN:
+                attention.tiles.merge_softmax(merged + row * size, piece + row * size, attention.width)
+    for row in range(tile.first_row, tile.first_row + tile.rows):
+        out = job.out + (tile.first_token + row // attention.group) * job.out_stride
+        out += (kv_head * attention.group + row % attention.group) * attention.head_size
+        inverse = 1 / merged[1]
+        for i in range(attention.head_size):
+            out[i] = merged[LANES + i] * inverse
+        merged += size
+
+
+cdef void attend_span(const Job *job, const Tile *tile, int kv_head, int span, float *scores,
+                      float *piece) noexcept nogil:
+    """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
+    cdef const Attention *attention = job.attention
+    cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
+    cdef int last = position_of(attention, job.plan, tile, tile.rows - 1)
+    cdef int start = first_seen(job, position_of(attention, job.plan, tile, 0)) // LANES * LANES
+    start = max(start, span * SPAN)
+    # Values are read up to the tile's last position only: what lies beyond is stale.
+    cdef int positions = min(last + 1, (span + 1) * SPAN) - start, blocks = count_of(positions, LANES)
+    cdef const char *keys[SPAN_BLOCKS]
+    cdef const char *values[SPAN_BLOCKS]
+    cdef const char *next_keys[SPAN_BLOCKS]
+    cdef int i, row, position, block, size = LANES + attention.width
+    for i in range(blocks):
+        block = start // LANES + i
+        keys[i] = keys_of(attention, job.layer, kv_head, block_table[block])
+        values[i] = keys[i] + attention.keys_bytes
+        if block + SPAN_BLOCKS <= last // LANES:
+            next_keys[i] = keys_of(attention, job.layer, kv_head, block_table[block + SPAN_BLOCKS])
+        else:  # the next head, or the next layer
+            next_keys[i] = keys_of(attention, job.layer, kv_head + 1, block_table[block % SPAN_BLOCKS])
+
+    cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
+    cdef Product product = Product(queries + tile.first_row * attention.width, attention.width, tile.rows,
+                                   &keys[0], &values[0], attention.half, scores, SPAN)
+    attention.tiles.multiply_panels(&product, blocks, attention.head_size)
+
+    cdef float *line
+    for row in range(tile.rows):
+        line = scores + row * SPAN
+        position = position_of(attention, job.plan, tile, row)
+        for i in range(min(first_seen(job, position) - start, blocks * LANES)):
+            line[i] = -INFINITY
+        for i in range(max(0, position + 1 - start), blocks * LANES):
+            line[i] = -INFINITY
+        piece[row * size] = attention.tiles.maximum(line, blocks * LANES)
+        piece[row * size + 1] = attention.tiles.exponentiate(line, blocks * LANES, piece[row * size], 1, line)
+
+    product = Product(scores, SPAN, tile.rows, &values[0], &next_keys[0], attention.half, piece + LANES, size)
+    attention.tiles.mix_values(&product, positions, attention.width)

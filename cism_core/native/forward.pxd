@@ -1,0 +1,4 @@
+from cism_core.native.team cimport Worker
+
+
+cdef void forward(void *piece, Worker *worker) noexcept nogil

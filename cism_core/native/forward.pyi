@@ -1,0 +1,1 @@
+"""The forward pass. It has no Python names: `transformer` cimports it."""

@@ -1,0 +1,66 @@
+/* Plain C for any CPU, and the oracle that the other instruction sets must match bit for bit. */
+#define NAME "portable"
+#define TARGET
+#define WIDTH 4
+#include "vectors.h"
+
+enum { CODE_PARTS = 1, CODE_TOKENS = 1, FLOAT_PANELS = 1 };
+
+INLINE floats splat(float x) { return (floats){x, x, x, x}; }
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
+INLINE int any_above(floats a, floats b) { return a[0] > b[0] || a[1] > b[1] || a[2] > b[2] || a[3] > b[3]; }
+
+/* Not inlined: without an FMA instruction this is four library calls, and copies only slow the build. */
+static __attribute__((noinline)) floats fused_lanes(floats a, floats b, floats c) {
+    for (int i = 0; i < WIDTH; i++) c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+}
+
+INLINE floats fused(floats a, floats b, floats c) { return fused_lanes(a, b, c); }
+
+/* Neither fp16 conversion meets an infinity or a NaN, since `narrow` saturates. */
+INLINE floats load_halves(const void *from) {
+    const uint16_t *halves = from;
+    const words bits = {halves[0], halves[1], halves[2], halves[3]}, size = bits & 0x7FFF;
+    const floats normal = (floats)((size << 13) + (112u << 23)), tiny = to_floats((ints)size) * 0x1p-24f;
+    return (floats)((words)choose(size < 0x400, tiny, normal) | (bits >> 15 << 31));
+}
+
+INLINE void store_halves(uint16_t *to, floats x) {
+    const words size = (words)magnitude(x);
+    const words normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13; /* to nearest, ties to even */
+    const words tiny = (words)to_ints(nearest(smaller(magnitude(x), splat(1)) * 0x1p24f));
+    const words bits = (words)choose(magnitude(x) < 0x1p-14f, (floats)tiny, (floats)normal);
+    for (int i = 0; i < WIDTH; i++) to[i] = (uint16_t)(bits[i] | ((words)x)[i] >> 31 << 15);
+}
+
+INLINE floats load_bytes(const uint8_t *from) { return to_floats((ints){from[0], from[1], from[2], from[3]}); }
+
+INLINE void store_bytes(void *to, ints x) {
+    for (int i = 0; i < WIDTH; i++) ((uint8_t *)to)[i] = (uint8_t)x[i];
+}
+
+INLINE void group_products(int tokens, int format, const uint8_t *const *codes, const cism_group *inputs,
+                           floats x[CODE_PARTS][CODE_TOKENS]) {
+    (void)tokens;
+    int32_t products[4 * WIDTH] = {0}; /* [lane][column % 4], as the codes lie, so that it vectorises */
+    for (int r = 0; r < 8; r++) {
+        int8_t repeated[4 * WIDTH];
+        store(repeated, (floats)((ints){0} + load_int(inputs->codes + 4 * r)));
+        _Pragma("GCC unroll 1") for (int i = 0; i < 4 * WIDTH; i++) {
+            int weight = format == CISM_INT8 ? codes[0][64 * r + i] - 128
+                                             : codes[0][64 * (r % 4) + i] >> (r / 4 * 4) & 15;
+            if (format == CISM_FP4) weight = CISM_FP4_LEVELS[weight];
+            products[i] += (int16_t)(weight * repeated[i]);
+        }
+    }
+    for (int lane = 0; lane < WIDTH; lane++) {
+        const int32_t *four = products + 4 * lane;
+        x[0][0][lane] = (float)(four[0] + four[1] + four[2] + four[3]) * inputs->scale;
+    }
+}
+
+#include "table.h"
+
+const cism_tiles *cism_portable(void) { return &table; }

@@ -1,0 +1,23 @@
+/* Builds the shared tiles for the including file's instruction set, and lists them under NAME. */
+#include "code_tiles.h"
+#include "float_tiles.h"
+#include "pack_tiles.h"
+#include "row_tiles.h"
+
+static const cism_tiles table = {
+    .name = NAME,
+    .multiply_codes = multiply_codes,
+    .multiply_panels = multiply_panels,
+    .mix_values = mix_values,
+    .quantise = quantise,
+    .narrow = narrow,
+    .normalise = normalise,
+    .activate = activate,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .find_above = find_above,
+    .merge_softmax = merge_softmax,
+    .pack = pack,
+    .unpack = unpack,
+    .scan = scan,
+};

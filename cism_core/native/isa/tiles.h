@@ -1,0 +1,116 @@
+/* The innermost tiles, and the memory layouts that they share.
+ *
+ * Every instruction set gives the same bits: SIMD lanes are outputs, each summed over the inner
+ * dimension in ascending order, and the few sums across lanes have a fixed width of CISM_LANES. */
+#ifndef CISM_TILES_H
+#define CISM_TILES_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    CISM_LANES = 16,     /* rows in a panel, and positions in a KV block */
+    CISM_GROUP = 32,     /* inputs that share a scale */
+    CISM_TOKEN_TILE = 8, /* tokens whose groups are interleaved, and the most that a tile takes */
+};
+
+/* A matrix is a run of panels of 16 rows. Rows and columns are padded with zeros to multiples of 32.
+ *
+ * CISM_FP32  float[columns][16]
+ * the others float row_scale[16]
+ *            for each group: uint8 scale[16], then at 4 bits uint8 zero[16]; all padded to 64 bytes
+ *            for each group: uint8 codes[8 or 4][16 rows][4 columns]
+ *
+ * At 4 bits, the low nibbles hold columns 0 to 15 of the group and the high nibbles 16 to 31.
+ * A weight is row_scale * scale * value, where value is
+ *   CISM_INT8  code - 128
+ *   CISM_INT4  code - zero / 16
+ *   CISM_FP4   CISM_FP4_LEVELS[code] - zero / 8 */
+enum { CISM_FP32, CISM_INT8, CISM_INT4, CISM_FP4 };
+
+/* 12 + twice the E2M1 value: whole and unsigned, so that the integer instructions take it. */
+static const uint8_t CISM_FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+static inline size_t cism_scale_bytes(int format) { return format == CISM_INT8 ? 16 : 32; }
+
+static inline size_t cism_code_bytes(int format) { return format == CISM_INT8 ? 512 : 256; }
+
+static inline size_t cism_header_bytes(int format, size_t groups) {
+    return 64 + (groups * cism_scale_bytes(format) + 63) / 64 * 64;
+}
+
+static inline size_t cism_panel_bytes(int format, size_t groups) {
+    if (format == CISM_FP32) return groups * CISM_GROUP * CISM_LANES * sizeof(float);
+    return cism_header_bytes(format, groups) + groups * cism_code_bytes(format);
+}
+
+/* Adding this to a float rounds it to a whole number, which the low bits then hold. */
+#define CISM_ROUNDER 12582912.0f
+#define CISM_ROUNDER_BITS 0x4B400000
+
+/* 32 activations of one token. A tile of tokens is cism_group[groups][CISM_TOKEN_TILE].
+ *
+ * One group adds to an output as follows, with dot the exact integer product of weights and codes:
+ *   x = (float)dot * scale;  at 4 bits x = fma(zero in sixteenths, offset, x);
+ *   sum = fma(x, the weights' scale, sum)
+ * A tile may start dot from CISM_ROUNDER_BITS, read it as a float, and get the first x as
+ * fma(dot, scale, unround). That saves a conversion, and is exact because scale has two spare bits. */
+typedef struct {
+    int8_t codes[CISM_GROUP];
+    float scale;
+    float unround; /* -CISM_ROUNDER * scale */
+    float offset;  /* -sum(codes) * scale / 16 */
+    int32_t start; /* CISM_ROUNDER_BITS - 128 * sum(codes): cancels the 128 in CISM_INT8's codes */
+} cism_group;
+
+enum { CISM_SILU, CISM_GELU_TANH };
+
+/* Rows of floats, and the blocks that they are multiplied with. */
+typedef struct {
+    const float *inputs;
+    size_t input_stride;
+    int rows;
+    const char *const *blocks;
+    const char *const *upcoming; /* one for each block, and of its size: prefetched meanwhile */
+    int half;                    /* the blocks hold fp16, not fp32 */
+    float *out;
+    size_t out_stride;
+} cism_product;
+
+/* Float arrays may be read and written up to the next multiple of 16. */
+typedef struct {
+    const char *name;
+
+    /* Two panels times 1 to 8 tokens: out[token][32]. Prefetches the two panels at `upcoming`, if any. */
+    void (*multiply_codes)(int format, const uint8_t *panels, int groups, const cism_group *inputs, int tokens,
+                           float *out, size_t out_stride, const uint8_t *upcoming);
+    /* out[row][16 * block + lane] = sum over k < depth of inputs[row][k] * blocks[block][k][lane] */
+    void (*multiply_panels)(const cism_product *product, int count, int depth);
+    /* out[row][column] = sum over p < positions of inputs[row][p] * blocks[p / 16][p % 16][column] */
+    void (*mix_values)(const cism_product *product, int positions, int width);
+
+    void (*quantise)(const float *x, int groups, cism_group *out);
+    void (*narrow)(const float *x, int count, uint16_t *out); /* to fp16, saturating */
+    void (*normalise)(const float *x, int count, int centre, float eps, const float *weight, float *out);
+    void (*activate)(int kind, float *x, const float *times, int count); /* `times` may be NULL */
+
+    float (*maximum)(const float *x, int count); /* `count` is a multiple of 16, here and in the next */
+    float (*exponentiate)(const float *x, int count, float peak, float scale, float *out); /* gives the sum */
+    int (*find_above)(const float *x, int start, int count, float floor); /* `count` if there is none */
+    /* A softmax in progress is float[16 + width]: its peak, its sum, and from 16 on its weighted values. */
+    void (*merge_softmax)(float *whole, const float *piece, int width);
+
+    /* Between a CISM_FP32 panel and a quantised one. `importance` weighs each column's squared error. */
+    void (*pack)(int format, const float *panel, int groups, const float *importance, uint8_t *out);
+    void (*unpack)(int format, const uint8_t *panel, int groups, float *out);
+    uint32_t (*scan)(const uint8_t *data, size_t bytes); /* reads as fast as it can; gives an xor of it */
+} cism_tiles;
+
+/* Each gives NULL unless this build has the tiles and this CPU can run them. */
+const cism_tiles *cism_avx512_vnni(void);
+const cism_tiles *cism_avx_vnni(void);
+const cism_tiles *cism_avx2(void);
+const cism_tiles *cism_neon(void);
+const cism_tiles *cism_portable(void);
+
+#endif

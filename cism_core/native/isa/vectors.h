@@ -1,0 +1,91 @@
+/* Vector types of the native width, for the tiles that are written once for every instruction set.
+ *
+ * An instruction set's file defines TARGET (its function attribute) and WIDTH (floats in a register),
+ * includes this, defines the primitives declared below and what the *_tiles.h files ask for, then
+ * includes table.h. */
+#include <math.h>
+#include <string.h>
+
+#include "tiles.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define TILE static TARGET
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum { PARTS = CISM_LANES / WIDTH }; /* registers that hold 16 lanes */
+
+typedef float floats __attribute__((vector_size(4 * WIDTH)));
+typedef int32_t ints __attribute__((vector_size(4 * WIDTH)));
+typedef uint32_t words __attribute__((vector_size(4 * WIDTH)));
+
+INLINE floats splat(float x);
+INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once */
+INLINE floats larger(floats a, floats b);          /* a > b ? a : b, so a NaN in `a` is passed over */
+INLINE floats smaller(floats a, floats b);
+INLINE int any_above(floats a, floats b);
+INLINE floats load_halves(const void *from);
+INLINE void store_halves(uint16_t *to, floats x);
+INLINE floats load_bytes(const uint8_t *from);
+INLINE void store_bytes(void *to, ints x); /* the low byte of each */
+
+INLINE floats load(const void *from) {
+    floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE int32_t load_int(const void *from) {
+    int32_t x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7FFFFFFF); }
+
+INLINE floats clamp(floats x, float low, float high) { return smaller(larger(x, splat(low)), splat(high)); }
+
+INLINE floats nearest(floats x) { return (x + CISM_ROUNDER) - CISM_ROUNDER; }
+
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+
+INLINE ints to_ints(floats x) { return __builtin_convertvector(x, ints); }
+
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+/* Prefetches the share of a panel that one group stands for, with a line to spare for the header. */
+INLINE void prefetch_group(int format, const uint8_t *panel, int group) {
+    const size_t codes = cism_code_bytes(format);
+    const uint8_t *from = panel + group * (codes + cism_scale_bytes(format));
+    UNROLL for (size_t line = 0; line <= codes; line += 64) prefetch(from + line);
+}
+
+/* Adds one group's x (see cism_group) to the sum. `scales` points at these lanes' scale bytes. */
+INLINE floats add_group(int format, floats sum, floats x, const uint8_t *scales, const cism_group *input) {
+    if (format != CISM_INT8) {
+        floats zero = load_bytes(scales + CISM_LANES);
+        x = fused(format == CISM_FP4 ? zero + zero : zero, splat(input->offset), x);
+    }
+    return fused(x, load_bytes(scales), sum);
+}
+
+/* Calls `tile` with its first argument a constant, so that each value gets loops and registers of its own. */
+#define WITH_FORMAT(format, tile, ...)                          \
+    if (format == CISM_INT8) tile(CISM_INT8, __VA_ARGS__);      \
+    else if (format == CISM_INT4) tile(CISM_INT4, __VA_ARGS__); \
+    else tile(CISM_FP4, __VA_ARGS__)
+
+#define WITH_COUNT(count, most, tile, ...)                       \
+    if (count >= most) tile(most, __VA_ARGS__);                  \
+    else if (count == 1) tile(1, __VA_ARGS__);                   \
+    else if (most > 2 && count == 2) tile(2, __VA_ARGS__);       \
+    else if (most > 3 && count == 3) tile(3, __VA_ARGS__);       \
+    else if (most > 4 && count == 4) tile(4, __VA_ARGS__);       \
+    else if (most > 5 && count == 5) tile(5, __VA_ARGS__);       \
+    else if (most > 6 && count == 6) tile(6, __VA_ARGS__);       \
+    else if (most > 7 && count == 7) tile(7, __VA_ARGS__)

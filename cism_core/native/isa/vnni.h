@@ -1,0 +1,24 @@
+/* The integer product for both widths of VNNI, over dot_bytes and look_up_fp4. */
+
+INLINE void group_products(int tokens, int format, const uint8_t *const *codes, const cism_group *inputs,
+                           floats x[CODE_PARTS][CODE_TOKENS]) {
+    ints dots[CODE_PARTS][CODE_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int p = 0; p < CODE_PARTS; p++)
+            dots[p][t] = (ints){0} + (format == CISM_INT8 ? inputs[t].start : CISM_ROUNDER_BITS);
+    UNROLL for (int r = 0; r < 8; r++) {
+        words weights[CODE_PARTS];
+        UNROLL for (int p = 0; p < CODE_PARTS; p++) {
+            weights[p] = (words)load(codes[p] + 64 * (format == CISM_INT8 ? r : r % 4));
+            if (format != CISM_INT8) weights[p] = (weights[p] >> (r / 4 * 4)) & 0x0F0F0F0F;
+            if (format == CISM_FP4) weights[p] = look_up_fp4(weights[p]);
+        }
+        UNROLL for (int t = 0; t < tokens; t++) {
+            const ints four = (ints){0} + load_int(inputs[t].codes + 4 * r);
+            UNROLL for (int p = 0; p < CODE_PARTS; p++) dots[p][t] = dot_bytes(dots[p][t], weights[p], four);
+        }
+    }
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int p = 0; p < CODE_PARTS; p++)
+            x[p][t] = fused((floats)dots[p][t], splat(inputs[t].scale), splat(inputs[t].unround));
+}

@@ -1,0 +1,65 @@
+from libc.stdint cimport uint8_t, uint16_t, uint32_t
+
+
+cdef extern from "isa/tiles.h" nogil:
+    enum:
+        LANES "CISM_LANES"
+        GROUP "CISM_GROUP"
+        TOKEN_TILE "CISM_TOKEN_TILE"
+        CISM_FP32
+        CISM_INT8
+        CISM_INT4
+        CISM_FP4
+        CISM_SILU
+        CISM_GELU_TANH
+
+    size_t cism_scale_bytes(int format)
+    size_t cism_code_bytes(int format)
+    size_t cism_header_bytes(int format, size_t groups)
+    size_t cism_panel_bytes(int format, size_t groups)
+
+    ctypedef struct Group "cism_group":
+        pass
+
+    ctypedef struct Product "cism_product":
+        const float *inputs
+        size_t input_stride
+        int rows
+        const char **blocks
+        const char **upcoming
+        bint half
+        float *out
+        size_t out_stride
+
+    ctypedef struct Tiles "cism_tiles":
+        const char *name
+        void (*multiply_codes)(int format, const uint8_t *panels, int groups, const Group *inputs,
+                               int tokens, float *out, size_t out_stride,
+                               const uint8_t *upcoming) noexcept nogil
+        void (*multiply_panels)(const Product *product, int count, int depth) noexcept nogil
+        void (*mix_values)(const Product *product, int positions, int width) noexcept nogil
+        void (*quantise)(const float *x, int groups, Group *out) noexcept nogil
+        void (*narrow)(const float *x, int count, uint16_t *out) noexcept nogil
+        void (*normalise)(const float *x, int count, bint centre, float eps, const float *weight,
+                          float *out) noexcept nogil
+        void (*activate)(int kind, float *x, const float *times, int count) noexcept nogil
+        float (*maximum)(const float *x, int count) noexcept nogil
+        float (*exponentiate)(const float *x, int count, float peak, float scale, float *out) noexcept nogil
+        int (*find_above)(const float *x, int start, int count, float floor) noexcept nogil
+        void (*merge_softmax)(float *whole, const float *piece, int width) noexcept nogil
+        void (*pack)(int format, const float *panel, int groups, const float *importance,
+                     uint8_t *out) noexcept nogil
+        void (*unpack)(int format, const uint8_t *panel, int groups, float *out) noexcept nogil
+        uint32_t (*scan)(const uint8_t *data, size_t size) noexcept nogil
+
+
+cdef const Tiles *find_tiles(str name) except NULL
+
+
+cdef inline int count_of(int size, int unit) noexcept nogil:
+    """How many units it takes to cover `size`."""
+    return (size + unit - 1) // unit
+
+
+cdef inline int round_up(int size, int unit) noexcept nogil:
+    return count_of(size, unit) * unit

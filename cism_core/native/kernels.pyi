@@ -1,0 +1,2 @@
+def available() -> list[str]:
+    """The kernels that this CPU can run, fastest first."""

@@ -1,0 +1,22 @@
+"""Chooses among the instruction sets' tiles at run time."""
+
+cdef extern from "isa/tiles.h":
+    const Tiles *cism_avx512_vnni()
+    const Tiles *cism_avx_vnni()
+    const Tiles *cism_avx2()
+    const Tiles *cism_neon()
+    const Tiles *cism_portable()
+
+cdef const Tiles *RANKED[5]
+RANKED[:] = [cism_avx512_vnni(), cism_avx_vnni(), cism_avx2(), cism_neon(), cism_portable()]
+
+
+def available():
+    return [tiles.name.decode() for tiles in RANKED if tiles != NULL]
+
+
+cdef const Tiles *find_tiles(str name) except NULL:
+    for tiles in RANKED:
+        if tiles != NULL and tiles.name.decode() == name:
+            return tiles
+    raise ValueError(f"this CPU has no kernel {name!r}")

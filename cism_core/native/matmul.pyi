@@ -1,0 +1,1 @@
+"""Matrix products. They have no Python names: the forward pass cimports them."""

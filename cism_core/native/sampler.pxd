@@ -1,0 +1,66 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from cism_core.native.arena cimport Arena
+from cism_core.native.kernels cimport Tiles
+
+cdef enum:
+    MAX_LEADERS = 20
+
+
+cdef struct Candidate:
+    float score
+    float weight
+    int id
+
+
+cdef struct Rules:
+    float temperature
+    int top_k
+    double top_p
+    float min_p
+    uint64_t seed
+    uint64_t choice
+    float repetition_penalty
+    float presence_penalty
+    float frequency_penalty
+    const int *history  # NULL unless there is a penalty
+    int prompt_length
+    int biases
+    const int *bias_ids
+    const float *bias_values
+
+
+cdef struct Choice:
+    const Rules *rules
+    int token_index  # in the step
+    int position
+    const uint32_t *allowed  # or NULL
+    int bans
+    const int *banned
+    float *logits_out  # or NULL
+    int leaders  # -1 asks for no logprobs
+    int token  # -1 until it is known, and still if none could be chosen
+    float logprob
+    int leader_ids[MAX_LEADERS]
+    float leader_logprobs[MAX_LEADERS]
+
+
+cdef struct Vocabulary:
+    const Tiles *tiles
+    int size  # logits in a row
+    int usable  # ids below this can be chosen
+    int padded
+    # Scratch, each (threads, padded)
+    float *scores
+    float *weights
+    int *counts  # all zero between uses
+    Candidate *candidates
+
+
+cdef void prepare_scratch(Vocabulary *vocabulary, Arena arena, int threads) except *
+cdef const Rules *read_rules(const Vocabulary *vocabulary, Arena arena, object chunk,
+                             const int *tokens) except NULL
+cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Choice *choice) except *
+cdef object write_picked(const Choice *choice)
+cdef int keep_best(Candidate *candidates, int count, double mass) noexcept nogil
+cdef void choose(const Vocabulary *vocabulary, int thread, float *logits, Choice *choice) noexcept nogil

@@ -1,0 +1,1 @@
+"""The sampler. It has no Python names: the forward pass cimports it."""

@@ -1,0 +1,293 @@
+"""From one row of logits to a token and its logprobs. The vocabulary is never sorted."""
+
+from libc.math cimport INFINITY, isfinite, log, nextafterf
+from libc.string cimport memcpy
+
+from cism_core.native.kernels cimport LANES, count_of, round_up
+
+from array import array
+
+from cism_core.step import Picked
+
+
+cdef void prepare_scratch(Vocabulary *vocabulary, Arena arena, int threads) except *:
+    cdef size_t count = <size_t>threads * vocabulary.padded
+    vocabulary.scores = <float *>arena.zeros(count, sizeof(float))
+    vocabulary.weights = <float *>arena.zeros(count, sizeof(float))
+    vocabulary.counts = <int *>arena.zeros(count, sizeof(int))
+    vocabulary.candidates = <Candidate *>arena.zeros(count, sizeof(Candidate))
+
+
+cdef const int *checked_ids(const Vocabulary *vocabulary, const int *ids, int count) except NULL:
+    for i in range(count):
+        if not 0 <= ids[i] < vocabulary.size:
+            raise ValueError(f"token id {ids[i]} is outside the vocabulary of {vocabulary.size}")
+    return ids
+
+
+cdef const int *read_ids(const Vocabulary *vocabulary, Arena arena, object ids) except NULL:
+    return checked_ids(vocabulary, <int *>arena.borrow(array("i", ids), "i", len(ids)), len(ids))
+
+
+cdef const Rules *read_rules(const Vocabulary *vocabulary, Arena arena, object chunk,
+                             const int *tokens) except NULL:
+    cdef Rules *rules = <Rules *>arena.zeros(1, sizeof(Rules))
+    sampler = chunk.sampler
+    rules.temperature = sampler.temperature
+    rules.top_k = min(sampler.top_k, vocabulary.usable)
+    rules.top_p = sampler.top_p
+    rules.min_p = sampler.min_p
+    rules.seed = sampler.seed
+    rules.choice = sampler.choice
+    rules.repetition_penalty = sampler.repetition_penalty
+    rules.presence_penalty = sampler.presence_penalty
+    rules.frequency_penalty = sampler.frequency_penalty
+    rules.prompt_length = sampler.prompt_length
+    if rules.repetition_penalty != 1 or rules.presence_penalty != 0 or rules.frequency_penalty != 0:
+        rules.history = checked_ids(vocabulary, tokens, chunk.end)
+    if sampler.logit_bias:
+        ids, values = zip(*sampler.logit_bias)
+        rules.biases = len(ids)
+        rules.bias_ids = read_ids(vocabulary, arena, ids)
+        rules.bias_values = <float *>arena.borrow(array("f", values), "f", rules.biases)
+    return rules
+
+
+cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Choice *choice) except *:
+    choice.position = pick.position
+    choice.token = choice.leaders = -1
+    if pick.token is not None:
+        choice.token = pick.token
+        checked_ids(vocabulary, &choice.token, 1)
+    if pick.top_logprobs is not None:
+        if not 0 <= pick.top_logprobs <= MAX_LEADERS:
+            raise ValueError(f"top_logprobs must be from 0 to {MAX_LEADERS}")
+        choice.leaders = pick.top_logprobs
+    if pick.allowed is not None:
+        choice.allowed = <uint32_t *>arena.borrow(pick.allowed, "i", count_of(vocabulary.usable, 32))
+    if pick.banned:
+        choice.bans = len(pick.banned)
+        choice.banned = read_ids(vocabulary, arena, pick.banned)
+    if pick.logits is not None:
+        choice.logits_out = <float *>arena.borrow(pick.logits, "f", vocabulary.size, True)
+
+
+cdef object write_picked(const Choice *choice):
+    if choice.token < 0:
+        return Picked(None)
+    if choice.leaders < 0:
+        return Picked(choice.token)
+    top = [(choice.leader_ids[i], choice.leader_logprobs[i]) for i in range(choice.leaders)]
+    return Picked(choice.token, choice.logprob, top)
+
+
+cdef inline bint ahead(const Candidate *a, const Candidate *b) noexcept nogil:
+    return a.score > b.score or (a.score == b.score and a.id < b.id)
+
+
+cdef inline void swap(Candidate *a, Candidate *b) noexcept nogil:
+    a[0], b[0] = b[0], a[0]
+
+
+cdef int keep_best(Candidate *candidates, int count, double mass) noexcept nogil:
+    """Moves to the front the fewest best candidates whose weights reach `mass`, and counts them.
+
+    It keeps one at least. The last one kept is the worst of them, unless all are kept.
+    """
+    cdef int i, split, low = 0, high = count
+    cdef double above
+    while low < high:
+        swap(candidates + low + <int>(mix(high - low) % <uint64_t>(high - low)), candidates + high - 1)
+        split, above = low, 0
+        for i in range(low, high - 1):
+            if ahead(candidates + i, candidates + high - 1):
+                above += candidates[i].weight
+                swap(candidates + i, candidates + split)
+                split += 1
+        swap(candidates + split, candidates + high - 1)
+        if split > low and above >= mass:
+            high = split
+        else:
+            mass -= above + candidates[split].weight
+            low = split + 1
+            if mass <= 0:
+                break
+    return low
+
+
+cdef int find_leaders(const Vocabulary *vocabulary, const float *scores, int wanted,
+                      Candidate *candidates) noexcept nogil:
+    """The `wanted` best in no order. Only scores above the worst leader so far are looked at."""
+    cdef int token = -1, count = 0
+    cdef float floor = -INFINITY
+    while True:
+        token = vocabulary.tiles.find_above(scores, token + 1, vocabulary.usable, floor)
+        if token == vocabulary.usable:
+            return keep_best(candidates, count, wanted)
+        candidates[count] = Candidate(scores[token], 1, token)
+        count += 1
+        if count == 2 * wanted + 8:
+            count = keep_best(candidates, count, wanted)
+            floor = candidates[count - 1].score
+
+
+cdef inline uint64_t mix(uint64_t x) noexcept nogil:
+    """One round of SplitMix64."""
+    x += 0x9E3779B97F4A7C15ULL
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ULL
+    x = (x ^ x >> 27) * 0x94D049BB133111EBULL
+    return x ^ x >> 31
+
+
+cdef inline double uniform(const Choice *choice) noexcept nogil:
+    cdef uint64_t bits = mix(mix(mix(choice.rules.seed) + choice.rules.choice) + choice.position)
+    return (bits >> 11) / 9007199254740992.0
+
+
+cdef void choose(const Vocabulary *vocabulary, int thread, float *logits, Choice *choice) noexcept nogil:
+    cdef size_t offset = <size_t>thread * vocabulary.padded
+    cdef float *scores = logits
+    cdef int i
+    if choice.logits_out != NULL:
+        memcpy(choice.logits_out, logits, vocabulary.size * sizeof(float))
+    for i in range(vocabulary.size, vocabulary.padded):
+        logits[i] = -INFINITY
+    if choice.token < 0:
+        if choice.leaders >= 0:  # logprobs need the raw logits afterwards
+            scores = vocabulary.scores + offset
+            memcpy(scores, logits, vocabulary.padded * sizeof(float))
+        rule_out(vocabulary, choice, scores)
+        adjust(choice, scores, vocabulary.counts + offset)
+        choice.token = sample(vocabulary, choice, scores, vocabulary.weights + offset,
+                              vocabulary.candidates + offset)
+    if choice.token >= 0 and choice.leaders >= 0:
+        report(vocabulary, choice, logits, vocabulary.weights + offset, vocabulary.candidates + offset)
+
+
+cdef void rule_out(const Vocabulary *vocabulary, const Choice *choice, float *scores) noexcept nogil:
+    cdef int i, bit
+    cdef uint32_t word
+    for i in range(vocabulary.usable, vocabulary.size):
+        scores[i] = -INFINITY
+    for i in range(choice.bans):
+        scores[choice.banned[i]] = -INFINITY
+    if choice.allowed == NULL:
+        return
+    for i in range(count_of(vocabulary.usable, 32)):
+        word = ~choice.allowed[i]
+        if word == 0xFFFFFFFFU:
+            for bit in range(32):
+                scores[32 * i + bit] = -INFINITY
+        else:
+            while word:
+                scores[32 * i + lowest_bit(word)] = -INFINITY
+                word &= word - 1
+
+
+cdef extern from * nogil:
+    int lowest_bit "__builtin_ctz"(unsigned int word)
+
+
+cdef void adjust(const Choice *choice, float *scores, int *counts) noexcept nogil:
+    """Applies the biases, and then the penalties."""
+    cdef const Rules *rules = choice.rules
+    cdef int i, token
+    cdef float score
+    for i in range(rules.biases):
+        scores[rules.bias_ids[i]] += rules.bias_values[i]
+    if rules.history == NULL:
+        return
+    for i in range(choice.position + 1):  # a count is 1 for being seen, and 1 for each use in the output
+        token = rules.history[i]
+        counts[token] = max(counts[token], 1) + (i >= rules.prompt_length)
+    for i in range(choice.position + 1):
+        token = rules.history[i]
+        if counts[token]:
+            score = scores[token]
+            score = score / rules.repetition_penalty if score > 0 else score * rules.repetition_penalty
+            if counts[token] > 1:
+                score -= rules.frequency_penalty * (counts[token] - 1) + rules.presence_penalty
+            scores[token] = score
+            counts[token] = 0
+
+
+cdef int sample(const Vocabulary *vocabulary, const Choice *choice, const float *scores, float *weights,
+                Candidate *candidates) noexcept nogil:
+    cdef const Tiles *tiles = vocabulary.tiles
+    cdef const Rules *rules = choice.rules
+    cdef float peak = tiles.maximum(scores, vocabulary.padded)
+    if not peak > -INFINITY:
+        return -1
+    cdef int best = tiles.find_above(scores, 0, vocabulary.usable, nextafterf(peak, -INFINITY))
+    if rules.temperature == 0 or peak == INFINITY:  # a tiny repetition penalty can overflow a score
+        return best
+
+    cdef float sharpness = min(1 / rules.temperature, <float>1e30)
+    cdef float floor = nextafterf(rules.min_p, 0)  # weights are relative to the peak's, as min_p is
+    cdef int i, count = 0, token = -1, leaders
+    cdef double total, left
+    if rules.top_k > 0:
+        leaders = find_leaders(vocabulary, scores, rules.top_k, candidates)
+        for i in range(round_up(leaders, LANES)):
+            weights[i] = candidates[i].score if i < leaders else -INFINITY
+        tiles.exponentiate(weights, round_up(leaders, LANES), peak, sharpness, weights)
+        for i in range(leaders):
+            if weights[i] > floor:
+                candidates[count] = Candidate(candidates[i].score, weights[i], candidates[i].id)
+                count += 1
+        total = mass_of(candidates, count)
+    else:
+        total = tiles.exponentiate(scores, vocabulary.padded, peak, sharpness, weights)
+        if rules.min_p == 0 and rules.top_p >= 1:
+            left = uniform(choice) * total
+            for token in range(vocabulary.usable):
+                left -= weights[token]
+                if left < 0:
+                    return token
+            return best
+        if rules.min_p == 0:  # all the tokens below this weigh less than what top_p leaves out
+            floor = (1 - rules.top_p) * total / vocabulary.usable / 2
+        while True:
+            token = tiles.find_above(weights, token + 1, vocabulary.usable, floor)
+            if token == vocabulary.usable:
+                break
+            candidates[count] = Candidate(scores[token], weights[token], token)
+            count += 1
+        if rules.min_p > 0:
+            total = mass_of(candidates, count)
+
+    if rules.top_p < 1:
+        count = keep_best(candidates, count, rules.top_p * total)
+    left = uniform(choice) * mass_of(candidates, count)
+    for i in range(count):
+        left -= candidates[i].weight
+        if left < 0:
+            return candidates[i].id
+    return best
+
+
+cdef double mass_of(const Candidate *candidates, int count) noexcept nogil:
+    cdef double total = 0
+    cdef int i
+    for i in range(count):
+        total += candidates[i].weight
+    return total
+
+
+cdef void report(const Vocabulary *vocabulary, Choice *choice, const float *logits, float *weights,
+                 Candidate *candidates) noexcept nogil:
+    cdef float peak = vocabulary.tiles.maximum(logits, vocabulary.padded)
+    if not isfinite(peak):
+        choice.token = -1
+        return
+    cdef double shift = peak + log(vocabulary.tiles.exponentiate(logits, vocabulary.padded, peak, 1, weights))
+    cdef int i, j
+    choice.logprob = logits[choice.token] - shift
+    if choice.leaders:
+        choice.leaders = find_leaders(vocabulary, logits, choice.leaders, candidates)
+    for i in range(choice.leaders):
+        for j in range(i + 1, choice.leaders):
+            if ahead(candidates + j, candidates + i):
+                swap(candidates + j, candidates + i)
+        choice.leader_ids[i] = candidates[i].id
+        choice.leader_logprobs[i] = candidates[i].score - shift

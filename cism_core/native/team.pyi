@@ -1,0 +1,1 @@
+"""The thread team. It has no Python names: other compiled modules cimport it."""
