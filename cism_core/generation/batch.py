@@ -16,7 +16,7 @@ from cism_core.request import FinishReason, Output, Request, Usage
 from cism_core.scheduling.scheduler import Scheduler, Slot
 from cism_core.step import BLOCK_SIZE, Chunk, Picked
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("cism")
 
 RATE_WINDOW = 2.0  # seconds over which `Stats.tokens_per_second` is taken
 

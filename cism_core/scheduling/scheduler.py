@@ -205,31 +205,24 @@ class Scheduler(Generic[S]):
         self._may_admit = True
 
     def _deal(self, shared: bool) -> list[Slot[S]]:
-        """Spends the token budget: on streams, then on prompts, and what is left on drafts."""
+        """Spends the step's tokens and time: on streams, then on prompts, and what is left on drafts."""
         limits, pacer = self._limits, self._pacer
-        budget = limits.max_batch_tokens
+        streams = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed <= SHORT]
+        prompts = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > SHORT]
+        seconds, least = SHARED if streams or shared else ALONE
+        budget, work = limits.max_batch_tokens, pacer.work_within(seconds)
         slots: list[Slot[S]] = []
-        prompts = []
-        for sequence in self.running:
-            left = len(sequence.tokens) - sequence.computed
-            if left > SHORT:
-                prompts.append(sequence)
-            elif take := min(left, budget, limits.prefill_chunk_tokens):
-                slots.append(Slot(sequence, sequence.computed, sequence.computed + take))
-                budget -= take
-
-        if prompts:
-            seconds, least = SHARED if slots or shared else ALONE
-            work = pacer.work_within(seconds) - sum(pacer.work(slot.start, slot.end) for slot in slots)
-            for sequence in prompts:
-                start = sequence.computed
-                affordable = max(pacer.tokens_within(work, start), least)
-                take = min(len(sequence.tokens) - start, affordable, budget, limits.prefill_chunk_tokens)
-                if not take:
-                    break
-                slots.append(Slot(sequence, start, start + take))
-                budget, work, least = budget - take, work - pacer.work(start, start + take), 0
-
+        for sequence in streams + prompts:
+            start = sequence.computed
+            take = min(len(sequence.tokens) - start, budget, limits.prefill_chunk_tokens)
+            assured = least if len(slots) <= len(streams) else 0  # each stream, and the first prompt
+            if take > assured:
+                take = min(take, max(pacer.tokens_within(work, start), assured))
+            if not take:
+                break
+            slots.append(Slot(sequence, start, start + take))
+            budget -= take
+            work -= pacer.work(start, start + take)
         self._lend(slots, budget)
         return slots
 
