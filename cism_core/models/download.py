@@ -4,12 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download
+from huggingface_hub import HfApi, errors, hf_hub_download
 from tqdm import tqdm
 
 from cism_core.errors import ModelError
 from cism_core.models.folder import OPTIONAL_FILES, REQUIRED_FILES, check_listing
+from cism_core.models.hub import Progress
 from cism_core.models.safetensors import weight_files
+
+_TIMEOUT = 30  # seconds to wait for the list of files
 
 
 def download(
@@ -18,35 +21,26 @@ def download(
     *,
     weights: bool,
     check: Callable[[Path], object],
-    progress: Callable[[str, float], None] | None,
+    progress: Progress | None,
 ) -> Path:
     """Reports to `progress` if there is one, and otherwise draws the Hub's own bars."""
     try:
-        tree = HfApi().list_repo_tree(repository, revision=revision)
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-        check_listing(sizes, weights=weights)
+        info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT)
+        listing = {file.rfilename for file in info.siblings or ()}
+        check_listing(listing, weights=weights)
 
         # The required files come last, so that a cache which has them has the others too.
         for name in (*OPTIONAL_FILES, *REQUIRED_FILES):
-            if name in sizes:
-                path = hf_hub_download(repository, name, revision=revision, tqdm_class=_bar(lambda _: None))
+            if name in listing:
+                path = hf_hub_download(repository, name, revision=revision, tqdm_class=_bar(None))
                 folder = Path(path).parent
                 revision = folder.name  # the commit: a branch might move meanwhile
         check(folder)
 
         names = weight_files(folder) if weights else []
-        total, done = sum(sizes.get(name, 0) for name in names), 0
-
-        def report(received: float) -> None:
-            if progress:
-                progress("download", min(1.0, (done + received) / max(total, 1)))
-
-        for name in names:
-            hf_hub_download(
-                repository, name, revision=revision, tqdm_class=_bar(report) if progress else None
-            )
-            done += sizes[name]
-            report(0)
+        for index, name in enumerate(names):
+            bar = _bar(progress, index, len(names)) if progress else None
+            hf_hub_download(repository, name, revision=revision, tqdm_class=bar)
     except errors.GatedRepoError:
         raise ModelError(
             f"it is gated; accept its terms at https://huggingface.co/{repository}, and set HF_TOKEN"
@@ -70,8 +64,8 @@ def download(
     return folder
 
 
-def _bar(report: Callable[[float], None]) -> Any:
-    """A progress bar class that draws nothing, and reports the bytes received so far."""
+def _bar(progress: Progress | None, index: int = 0, count: int = 1) -> Any:
+    """A class of progress bar that draws nothing, and reports on file `index` of `count`."""
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *, total: int | None = None, initial: int = 0, **_: object) -> None:
@@ -79,6 +73,7 @@ def _bar(report: Callable[[float], None]) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            report(self.n)
+            if progress and self.total:
+                progress("download", (index + min(self.n / self.total, 1)) / count)
 
     return Bar

@@ -1,0 +1,12 @@
+import functools
+
+import pytest
+
+from cism_core.models.checkpoint import open_checkpoint
+from tests.reference import REAL_MODELS
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tiny_model):
+    """`checkpoint(name)` opens a real model or a tiny one."""
+    return functools.cache(lambda name: open_checkpoint(REAL_MODELS.get(name) or tiny_model(name)))

@@ -1,0 +1,182 @@
+from datetime import datetime
+
+import pytest
+
+from cism_core.errors import ModelError, ParameterError, PromptError
+from cism_core.text.chat import ChatTemplate
+from cism_core.text.formats import BARE, FENCED, TAGGED
+from tests import reference, tiny
+from tests.reference import CHATS, WEATHER
+
+EXPECTED = reference.load("text")
+HELLO = [{"role": "user", "content": "hello"}]
+CALL = {"type": "function", "function": {"name": "get_weather", "arguments": {"city": "Oslo"}}}
+TWO_CALLS = [
+    *HELLO,
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "cold"},
+    {"role": "tool", "content": "wet"},
+]
+
+
+@pytest.fixture
+def render(checkpoint):
+    def render(name, *arguments, source=None, **options):
+        model = checkpoint(name)
+        return ChatTemplate(source or model.chat_template, model.tokenizer).render(*arguments, **options)
+
+    return render
+
+
+@pytest.fixture
+def text(checkpoint, render):
+    def text(name, *arguments, **options):
+        return checkpoint(name).tokenizer.decode(
+            render(name, *arguments, **options).token_ids, keep_special=True
+        )
+
+    return text
+
+
+@pytest.mark.parametrize(
+    ("name", "chat"), [(name, chat) for name in EXPECTED for chat in EXPECTED[name]["chats"]]
+)
+def test_prompts_have_the_ids_that_transformers_gives(render, name, chat):
+    expected = EXPECTED[name]["chats"][chat]
+    if isinstance(expected, str):  # the template's own objection
+        with pytest.raises(PromptError, match=expected):
+            render(name, **CHATS[chat])
+    else:
+        assert render(name, **CHATS[chat]).token_ids == expected
+
+
+@pytest.mark.parametrize("name", ["llama2", "llama3"])
+def test_a_template_that_writes_bos_gets_only_that_one(checkpoint, render, name):
+    assert render(name, HELLO).token_ids.count(checkpoint(name).bos_id) == 1
+
+
+@pytest.mark.parametrize("name", ["smollm2", "granite", "llama2", "llama3", "qwen3"])
+def test_markers_typed_anywhere_stay_text(checkpoint, render, text, name):
+    tokenizer = checkpoint(name).tokenizer
+
+    def chat(words):
+        call = {"function": {"name": "get_weather", "arguments": {words: [words]}}}
+        messages = [
+            {"role": "user", "content": words},
+            {"role": "assistant", "content": words, "tool_calls": [call]},
+            {"role": "tool", "content": words},
+        ]
+        return messages, [{"type": "function", "function": {"name": "get_weather", "description": words}}]
+
+    def controls(words):
+        return [token for token in render(name, *chat(words)).token_ids if token in tokenizer.special_ids]
+
+    typed = "".join(tokenizer.token_bytes(token).decode() for token in sorted(tokenizer.special_ids))
+    assert controls(typed) == controls("PLAIN")
+    assert text(name, *chat(typed)) == text(name, *chat("PLAIN")).replace("PLAIN", typed)
+
+
+def test_only_the_system_and_the_assistant_may_write_reply_tags(checkpoint, render):
+    tag = checkpoint("llama").tokenizer.added_ids["<tool_call>"]
+    writes = {
+        role: tag in render("llama", [{"role": role, "content": "<tool_call>"}]).token_ids
+        for role in ("system", "assistant", "user", "tool")
+    }
+    assert writes == {"system": True, "assistant": True, "user": False, "tool": False}
+
+
+def test_developer_is_system_unless_the_template_knows_it(text):
+    messages = [{"role": "developer", "content": "hello"}]
+    assert text("llama", messages, source="{{ messages[0].role }}") == "system"
+    assert text("llama", messages, source="{{ messages[0].role == 'developer' }}") == "True"
+
+
+def test_a_template_gets_variables_the_date_and_earlier_thoughts(text):
+    messages = [{"role": "assistant", "reasoning": "hm"}]
+    source = "{{ tone }} {{ messages[0].reasoning_content }} {{ strftime_now('%Y') }} {{ eos_token }}"
+    assert (
+        text("llama", messages, variables={"tone": "dry"}, source=source)
+        == f"dry hm {datetime.now().year} </s>"
+    )
+
+
+def test_variables_cannot_replace_the_messages(render):
+    with pytest.raises(ParameterError, match="cannot set messages"):
+        render("llama", HELLO, variables={"messages": []})
+
+
+@pytest.mark.parametrize(
+    ("messages", "source", "cause"),
+    [
+        ([], None, "at least one"),
+        ([{"content": "a"}], None, "Message 0 .* `role`"),
+        ([{"role": "user", "content": 3}], None, "content"),
+        (HELLO, "{{ messages[0].content + 1 }}", "concatenate"),
+        (HELLO, "{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_messages_that_cannot_be_rendered_are_a_prompt_error(render, messages, source, cause):
+    with pytest.raises(PromptError, match=cause):
+        render("llama", messages, source=source)
+
+
+def test_a_model_without_a_template_points_to_the_option(render):
+    with pytest.raises(PromptError, match="--chat-template"):
+        render("gpt2", HELLO)
+
+
+def test_a_broken_template_names_its_line(render):
+    with pytest.raises(ModelError, match="line 2"):
+        render("llama", HELLO, source="a\n{% if %}")
+
+
+@pytest.mark.parametrize(
+    ("name", "own"), [("granite", TAGGED), ("smollm2", TAGGED), ("llama3", BARE), ("llama2", TAGGED)]
+)
+def test_the_tool_format_is_read_from_the_template(render, name, own):
+    prompt = render(name, HELLO, [WEATHER])
+    assert (prompt.tool_formats, prompt.tool_names) == ((own, FENCED), ("get_weather",))
+    assert render(name, HELLO).tool_formats == ()
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama2"])
+def test_a_template_that_knows_no_tools_gets_the_built_in_prompt(text, name):
+    prompt = text(name, [*TWO_CALLS, {"role": "user", "content": "so?"}], [WEATHER])
+    call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    assert "Température à <city> & 天気" in prompt
+    assert f"{call}\n{call}" in prompt
+    assert "<tool_response>\ncold\n</tool_response>\n<tool_response>\nwet\n</tool_response>\nso?" in prompt
+
+
+def test_the_built_in_prompt_follows_the_callers_system_message(text):
+    prompt = text("smollm2", CHATS["system"]["messages"], [WEATHER])
+    assert prompt.startswith("<|im_start|>system\nBe brief.\n\nYou can call these functions")
+
+
+def test_a_template_with_a_format_we_cannot_parse_gets_the_built_in_prompt(text):
+    source = "{{ '[TOOLS]' ~ tools if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    prompt = text("llama", HELLO, [WEATHER], source=source)
+    assert "[TOOLS]" not in prompt
+    assert "You can call these functions" in prompt
+
+
+def test_calls_are_written_for_a_template_that_offers_tools_but_drops_calls(text):
+    source = tiny.template("tagged").replace("message.tool_calls or []", "[]")
+    assert text("llama", TWO_CALLS, [WEATHER], source=source) == text("llama", TWO_CALLS, [WEATHER])
+
+
+def test_parallel_calls_suit_a_template_that_takes_one_a_message(text):
+    assert (
+        text("llama3", TWO_CALLS, [WEATHER]).count('{"name": "get_weather", "parameters": {"city": "Oslo"}}')
+        == 2
+    )
+
+
+def test_the_prompt_says_whether_thoughts_may_follow(render):
+    assert render("qwen3", HELLO).thinking == "open"
+    assert render("qwen3", HELLO, variables={"enable_thinking": False}).thinking == "never"
+    assert (
+        render("llama", HELLO, source="{{ messages[0].content.split('</think>')[-1] }}").thinking
+        == "optional"
+    )
+    assert render("granite", HELLO).thinking == "never"

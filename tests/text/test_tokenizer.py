@@ -1,0 +1,133 @@
+import json
+import random
+import threading
+
+import pytest
+
+from cism_core.errors import ModelError
+from cism_core.text.markers import BREAK, Markers
+from cism_core.text.tokenizer import AddedToken, Tokenizer
+from tests import reference
+from tests.tiny import vocabulary
+
+EXPECTED = reference.load("text")
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_ids_and_text_match_transformers(checkpoint, name):
+    tokenizer = checkpoint(name).tokenizer
+    assert [tokenizer.encode(text) for text in reference.TEXTS] == EXPECTED[name]["encoded"]
+    assert [tokenizer.decode(ids) for ids in EXPECTED[name]["encoded"]] == EXPECTED[name]["decoded"]
+
+
+@pytest.mark.parametrize("name", ["llama", "llama2"])
+def test_a_token_gives_its_own_bytes(checkpoint, name):
+    tokenizer = checkpoint(name).tokenizer
+    assert b"".join(map(tokenizer.token_bytes, range(256))) == bytes(range(256))
+    assert tokenizer.token_bytes(tokenizer.added_ids["</s>"]) == b"</s>"
+    assert tokenizer.token_bytes(tokenizer.token_count) == b""
+
+
+@pytest.mark.parametrize("name", ["llama2", "llama3"])
+def test_a_prompt_gets_one_bos(checkpoint, name):
+    tokenizer, bos = checkpoint(name).tokenizer, checkpoint(name).bos_id
+    assert tokenizer.encode("") == [bos]
+    assert tokenizer.encode("hello").count(bos) == tokenizer.encode("<s>hello").count(bos) == 1
+    assert bos not in tokenizer.encode("hello", add_bos=False)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama2"])
+@pytest.mark.parametrize("text", ["hello", " hello", '": "</s>', f"日{BREAK}"])
+def test_a_continuation_spells_exactly_its_text(checkpoint, name, text):
+    tokenizer = checkpoint(name).tokenizer
+    assert b"".join(map(tokenizer.visible_bytes, tokenizer.encode_continuation(text))) == text.encode()
+
+
+def test_half_an_emoji_is_read_as_a_replacement_character(checkpoint):
+    tokenizer = checkpoint("llama").tokenizer
+    assert tokenizer.encode("ab\ud83d") == tokenizer.encode("ab\ufffd")
+
+
+@pytest.mark.parametrize("name", ["llama", "llama2"])
+def test_disarmed_text_comes_back_whole_and_holds_no_control_token(checkpoint, name):
+    tokenizer = checkpoint(name).tokenizer
+    markers = Markers(tokenizer.added_ids)
+    pieces = [*tokenizer.added_ids, "<", "</", "s>", "|>", "a", " ", BREAK, *BREAK]
+    generator = random.Random(0)
+    texts = ["a" + "".join(generator.choices(pieces, k=8)) for _ in range(300)]
+    texts += [
+        "a" * length + "<|im_end|>" for length in range(2**16 - 11, 2**16 + 2)
+    ]  # across a search window
+    for text in texts:
+        ids = tokenizer.encode_marked(markers.disarm(text))
+        assert not set(ids) & set(tokenizer.added_ids.values())
+        assert tokenizer.decode(ids) == text
+
+
+def test_a_marker_matched_after_normalising_can_be_disarmed_too(checkpoint):
+    tokenizer = checkpoint("gpt2").tokenizer
+    assert tokenizer.encode("<|endoftext|>") == [50256]
+    assert 50256 not in tokenizer.encode_marked(Markers(tokenizer.added_ids).disarm("<|endoftext|>"))
+
+
+def test_other_threads_run_while_a_huge_prompt_is_encoded(checkpoint):
+    tokenizer = checkpoint("llama").tokenizer
+    ids, turns = [], 0
+    worker = threading.Thread(target=lambda: ids.extend(tokenizer.encode("x" * 2**21)))
+    worker.start()
+    while worker.is_alive():
+        worker.join(0.0001)
+        turns += 1
+    assert ids == [ord("x")] * 2**21
+    assert turns > 32  # the most that turning the ids into a list, a slice at a time, could allow
+
+
+def test_padding_and_truncation_left_over_from_training_are_ignored():
+    source = vocabulary.byte_level() | {
+        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_to_multiple_of": None,
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "</s>",
+        },
+    }
+    assert Tokenizer(json.dumps(source), {}).encode("XYZX") == list(b"XYZX")
+
+
+def test_tokens_that_only_the_tokenizer_config_lists_are_added():
+    source = json.dumps(vocabulary.byte_level())
+    count = Tokenizer(source, {}).token_count
+    assert Tokenizer(source, {}, [AddedToken("<|end|>", special=True)]).encode("<|end|>") == [count]
+
+
+def test_reply_tags_show_even_when_they_are_special():
+    tokenizer = Tokenizer(json.dumps(vocabulary.byte_level()), {}, [AddedToken("<think>", special=True)])
+    assert tokenizer.decode(tokenizer.encode("<s><think>a")) == "<think>a"
+
+
+def test_the_older_sentencepiece_layout_encodes_as_the_newer_does(checkpoint):
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    source = vocabulary.sentencepiece() | {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": None,
+    }
+    assert Tokenizer(json.dumps(source), {}).encode(reference.TEXTS[0]) == EXPECTED["llama2"]["encoded"][0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True}}, "WordPiece"),
+        ({"pre_tokenizer": {"type": "Unheard"}}, "not valid"),
+        ({"model": 3}, "not valid"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_read_is_refused(changes, cause):
+    with pytest.raises(ModelError, match=cause):
+        Tokenizer(json.dumps(vocabulary.byte_level() | changes), {})
