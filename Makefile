@@ -5,7 +5,7 @@ MODEL ?= ibm-granite/granite-4.0-350m
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* build.py))
 
-.PHONY: serve test lint profile clean
+.PHONY: serve test lint profile peer quality clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -21,6 +21,17 @@ lint: $(VENV)/.extra-lint
 
 profile: $(VENV)/.built
 	$(BIN)/python -m bench.profile --model $(MODEL) $(ARGS)
+
+# Passes on each of these variables that the caller set: ROUNDS=5 becomes --rounds 5, and JSON=1 --json.
+given = $(filter command% environment,$(origin $(1)))
+options = $(foreach name,$(1),$(if $(call given,$(name)),--$(shell echo $(name) | tr A-Z a-z) $($(name))))
+json = $(if $(filter-out 0,$(JSON)),--json)
+
+peer: $(VENV)/.built
+	@$(BIN)/python -m bench.peer $(call options,MODEL)
+
+quality: $(VENV)/.built
+	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION FORMATS TEXT) $(json) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info cism_core/native/*.so

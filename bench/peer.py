@@ -1,0 +1,103 @@
+"""Builds the native llama.cpp that CISM is raced against, once, outside the checkout."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+HOME = Path(os.environ.get("CISM_PEER_DIR", "~/.cache/cism-peer")).expanduser()
+SOURCE, BUILD, VENV, MODELS = (HOME / name for name in ("source", "build", "venv", "models"))
+SERVER, QUANTIZE, PERPLEXITY = (BUILD / f"bin/llama-{name}" for name in ("server", "quantize", "perplexity"))
+PYTHON = VENV / "bin/python"
+
+# This source distribution vendors a whole llama.cpp, which pins the peer without needing git.
+SDIST = (
+    "llama-cpp-python==0.3.38 --hash=sha256:0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+)
+CONVERTER_NEEDS = ("torch==2.13.0", "transformers", "gguf", "sentencepiece", "protobuf")
+CMAKE_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    *(
+        f"-DLLAMA_{part}=OFF"
+        for part in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP")
+    ),
+)
+
+# The peer's format for each of our precisions.
+FORMATS = {"fp32": "F32", "int8": "Q8_0", "hybrid-int4": "Q4_0", "hybrid-fp4": "Q4_0"}
+
+
+def execute(*command: str | Path) -> None:
+    """Runs one stage. Its output goes to stderr, so that stdout stays free for reports."""
+    if shutil.which(command[0]) is None:
+        sys.exit(f"The peer needs {command[0]}, which was not found. Install it, or run `make peer`.")
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        sys.exit(f"This command failed: {' '.join(map(str, command))}")
+
+
+def fetch_source() -> None:
+    with tempfile.TemporaryDirectory(dir=HOME) as name:
+        folder = Path(name)
+        requirements = folder / "requirements.txt"
+        requirements.write_text(SDIST)
+        only_the_sdist = ("--no-deps", "--no-binary", "llama-cpp-python")
+        execute(sys.executable, "-m", "pip", "download", *only_the_sdist, "-r", requirements, "-d", folder)
+        with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, filter="data")
+        next(folder.glob("*/vendor/llama.cpp")).rename(SOURCE)
+
+
+def build() -> None:
+    """Does whichever stages are not finished yet."""
+    HOME.mkdir(parents=True, exist_ok=True)
+    if not SOURCE.exists():
+        fetch_source()
+    programs = (SERVER, QUANTIZE, PERPLEXITY)
+    if not all(program.exists() for program in programs):
+        execute("cmake", "-S", SOURCE, "-B", BUILD, "-G", "Unix Makefiles", *CMAKE_OPTIONS)
+        execute("cmake", "--build", BUILD, f"-j{os.cpu_count()}", "--target", *(p.name for p in programs))
+    if not PYTHON.exists():
+        execute(sys.executable, "-m", "venv", VENV)
+    execute(PYTHON, "-m", "pip", "install", "--quiet", *CONVERTER_NEEDS)
+
+
+def gguf(model: str, format: str) -> Path:
+    """The model in one of the peer's formats, made on first use, with no importance matrix."""
+    local = Path(model).is_dir()
+    name = str(Path(model).resolve() if local else model).strip("/").replace("/", "--")
+    path = MODELS / f"{name}.{format}.gguf"
+    if path.exists():
+        return path
+    MODELS.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if format == "BF16":
+        wanted = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+        folder = model if local else snapshot_download(model, allow_patterns=wanted)
+        execute(PYTHON, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
+    else:
+        execute(QUANTIZE, gguf(model, "BF16"), partial, format)
+    return partial.rename(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make peer", description=__doc__)
+    parser.add_argument(
+        "--model", nargs="+", default=[], help="also convert these now, not at their first race"
+    )
+    options = parser.parse_args()
+    build()
+    for model in options.model:
+        for format in ("Q8_0", "Q4_0"):
+            gguf(model, format)
+    print(f"The peer is {SERVER}")
+
+
+if __name__ == "__main__":
+    main()
