@@ -5,7 +5,7 @@ import pytest
 
 from cism_core.errors import ModelError
 from cism_core.models.checkpoint import open_checkpoint
-from tests import tiny
+from tests import reference, tiny
 from tests.tiny.weights import encode_safetensors, make_tensors
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
@@ -84,6 +84,14 @@ def test_files_saved_on_windows_load_the_same(folder, encoding):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_text(path.read_text(), encoding, newline="\r\n")
     assert facts() == before
+
+
+@pytest.mark.parametrize("name", tiny.TINY_MODELS)
+def test_a_config_that_transformers_has_saved_again_means_the_same(tmp_path, name):
+    before = open_checkpoint(tiny.build(name, tmp_path))
+    tiny.write_json(tmp_path / "config.json", reference.load("configs")[name])
+    after = open_checkpoint(tmp_path)
+    assert (after.architecture, after.tensors) == (before.architecture, before.tensors)
 
 
 def test_the_old_and_new_rope_layouts_agree(tmp_path):

@@ -35,6 +35,11 @@ def logprobs(model, tokens):
     return values
 
 
+def saved_config(model, folder):
+    model.save_pretrained(folder)
+    return json.loads((folder / "config.json").read_text())
+
+
 def text_values(source):
     tokenizer = AutoTokenizer.from_pretrained(source)
     encoded = [tokenizer.encode(text) for text in reference.TEXTS]
@@ -72,10 +77,9 @@ def write(name, values):
 def main():
     with tempfile.TemporaryDirectory() as root:
         folders = {name: tiny.build(name, Path(root) / name) for name in tiny.TINY_MODELS}
-        write(
-            "tiny",
-            {name: logprobs(load_model(path), reference.tiny_tokens()) for name, path in folders.items()},
-        )
+        models = {name: load_model(folder) for name, folder in folders.items()}
+        write("tiny", {name: logprobs(model, reference.tiny_tokens()) for name, model in models.items()})
+        write("configs", {name: saved_config(model, Path(root) / "saved") for name, model in models.items()})
         sources = {name: folders[name] for name in reference.TINY_TOKENIZERS} | reference.REAL_MODELS
         write("text", {name: text_values(source) for name, source in sources.items()})
     write("real", {name: real_values(name, source) for name, source in reference.REAL_MODELS.items()})
