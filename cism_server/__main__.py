@@ -1,0 +1,3 @@
+from cism_server.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,90 @@
+"""Writing to clients that may have stopped reading: whole replies, and server-sent events."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+from typing import Self
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from cism_server.settings import SETTINGS
+
+DONE = b"data: [DONE]\n\n"
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+_LINE_BREAKS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]  # to `splitlines`
+_encode = msgspec.json.Encoder().encode
+
+
+def event(data: object, name: str | None = None) -> bytes:
+    line = _encode(data)
+    if not line.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            line = line.replace(raw, escaped)
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), line) if name else b"data: %b\n\n" % line
+
+
+@web.middleware
+async def deliver(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Finish each reply here, since aiohttp would wait for the client without end."""
+    response = await handler(request)
+    with suppress(ConnectionError):
+        await _in_time(request, _finish(request, response))
+    return response
+
+
+async def _finish(request: web.Request, response: web.StreamResponse) -> None:
+    await response.prepare(request)
+    await response.write_eof()
+    if request.transport is not None and request.transport.get_write_buffer_size():
+        request.transport.set_write_buffer_limits(0)  # makes `drain` wait for the last byte
+        await request.writer.drain()
+
+
+async def _in_time(request: web.Request, write: Awaitable[None]) -> None:
+    try:
+        async with asyncio.timeout(request.app[SETTINGS].client_timeout):
+            await write
+    except TimeoutError:
+        if request.transport is not None:
+            request.transport.abort()
+        raise ConnectionResetError("the client stopped reading") from None
+
+
+class EventStream:
+    """A response of server-sent events that sends comments while it has nothing else to send."""
+
+    def __init__(self, request: web.Request, headers: Mapping[str, str]) -> None:
+        self.response = web.StreamResponse(headers={**_STREAM_HEADERS, **headers})
+        self._request = request
+        self._loop = asyncio.get_running_loop()
+        self._last_sent = self._loop.time()
+
+    async def __aenter__(self) -> Self:
+        await self.response.prepare(self._request)
+        self._keepalive = asyncio.create_task(self._keep_alive(self._request.app[SETTINGS].sse_keepalive))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._keepalive.cancel()
+
+    async def send(self, data: bytes) -> None:
+        self._last_sent = self._loop.time()
+        transport = self._request.transport
+        if transport is None or (len(data) < 4096 and not transport.get_write_buffer_size()):
+            await self.response.write(data)  # cannot wait, so a token is spared the cost of a timer
+        else:
+            await _in_time(self._request, self.response.write(data))
+
+    async def _keep_alive(self, interval: float) -> None:
+        with suppress(ConnectionError):
+            while interval:
+                await asyncio.sleep(self._last_sent + interval - self._loop.time())
+                if self._loop.time() >= self._last_sent + interval:
+                    await self.send(b": keep-alive\n\n")

@@ -1,0 +1,1 @@
+"""The OpenAI endpoints. `generation` does the work; the others translate to and from it."""

@@ -1,0 +1,87 @@
+"""Token scores in the two shapes that OpenAI gives them."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+from cism_core import MAX_TOP_LOGPROBS, Tokenizer, TokenLogprob
+
+FLOOR = -9999.0  # JSON has no infinity
+
+TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class Alternative(msgspec.Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+
+
+class ScoredToken(Alternative, gc=False):
+    top_logprobs: tuple[Alternative, ...]
+
+
+class CompletionLogprobs(msgspec.Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+def scored_tokens(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[ScoredToken]:
+    def fields(token: int, logprob: float) -> tuple[str, float, tuple[int, ...]]:
+        data = tokenizer.token_bytes(token)
+        return _spell(data), max(logprob, FLOOR), tuple(data)
+
+    return [
+        ScoredToken(
+            *fields(score.token, score.logprob), tuple([Alternative(*fields(*top)) for top in score.top])
+        )
+        for score in scores
+    ]
+
+
+class CompletionScorer:
+    """Writes one choice's scores piece by piece. Offsets count characters from the start of the prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_text: str) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._prompt_length = self._offset = len(prompt_text)
+
+    def add_prompt(
+        self, into: CompletionLogprobs, prompt: list[int], scores: list[TokenLogprob | None]
+    ) -> None:
+        self._offset = 0
+        for token, score in zip(prompt, scores, strict=True):
+            self._add(into, token, score, self._tokenizer.token_bytes(token))
+        # The tokenizer may have put BOS or a space in front, so align the tokens with the text's end.
+        added = max(self._offset - self._prompt_length, 0)
+        into.text_offset = [max(offset - added, 0) for offset in into.text_offset]
+        self._offset = self._prompt_length
+
+    def add_output(self, into: CompletionLogprobs, scores: Sequence[TokenLogprob]) -> None:
+        for score in scores:
+            self._add(into, score.token, score, self._tokenizer.visible_bytes(score.token))
+
+    def _add(self, into: CompletionLogprobs, token: int, score: TokenLogprob | None, shown: bytes) -> None:
+        into.tokens.append(_spell(self._tokenizer.token_bytes(token)))
+        into.text_offset.append(self._offset)
+        into.token_logprobs.append(None if score is None else max(score.logprob, FLOOR))
+        into.top_logprobs.append(None if score is None else self._leaders(score))
+        self._offset += len(self._decoder.decode(shown))
+
+    def _leaders(self, score: TokenLogprob) -> dict[str, float]:
+        leaders: dict[str, float] = {}
+        for token, logprob in (*score.top, (score.token, score.logprob)):
+            leaders.setdefault(_spell(self._tokenizer.token_bytes(token)), max(logprob, FLOOR))
+        return leaders
+
+
+def _spell(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:  # part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
