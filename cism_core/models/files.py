@@ -38,8 +38,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def convert(value: object, kind: type[T], filename: str) -> T:
-    """Checks what was read from `filename` against a type."""
+    """Checks what was read from `filename` against a type. 96.0 and "96" both do for 96."""
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise ModelError(f"{filename} has a wrong or missing value: {error}") from None

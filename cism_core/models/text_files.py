@@ -1,5 +1,7 @@
 """Reads what a model folder says about text: the tokenizer, the chat template, ends and defaults."""
 
+import contextlib
+import ctypes
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +20,7 @@ class _NamedTemplate(msgspec.Struct):
 
 class _TokenizerConfig(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
-    added_tokens_decoder: dict[str, AddedToken] = {}
+    added_tokens_decoder: dict[int, AddedToken] = {}
 
 
 class _Ends(msgspec.Struct):
@@ -29,7 +31,7 @@ class _Ends(msgspec.Struct):
 class _Sampling(msgspec.Struct):
     temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    top_k: int | None = None
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
@@ -42,12 +44,17 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             text = token.get("content") if isinstance(token, dict) else token
             named[name] = convert(text, str, f"{name} of the tokenizer")
     added = convert(fields, _TokenizerConfig, "tokenizer_config.json").added_tokens_decoder
-    return Tokenizer(read_text(folder / "tokenizer.json"), named, list(added.values()))
+    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), named, [added[n] for n in sorted(added)])
+    # Parsing frees more memory than the tokenizer keeps, and glibc holds on to it until told.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return tokenizer
 
 
 def read_chat_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+    path = folder / "chat_template.jinja"
+    if path.exists() and (source := read_text(path)).strip():
+        return source
     for filename in ("tokenizer_config.json", "chat_template.json"):
         stated = convert(read_json(folder / filename), _TokenizerConfig, filename).chat_template
         if isinstance(stated, list):

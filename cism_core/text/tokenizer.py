@@ -77,7 +77,7 @@ class Tokenizer:
         self.token_count = max(self._compiled.get_vocab_size(), max(tokens, default=0) + 1)
         self.added_ids = {token.content: index for index, token in tokens.items()}
         self.special_ids = frozenset(index for index, token in tokens.items() if token.special)
-        self._added_bytes = {index: token.content.encode() for index, token in tokens.items()}
+        self._added = {index: token.content for index, token in tokens.items()}
         # Replies are parsed as text, so their tags must show even where a model calls them special.
         tags = {self.added_ids.get(tag) for tag in (CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE)}
         self._hidden_ids = self.special_ids - tags
@@ -119,10 +119,10 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """A special token gives its name, and an id with no token gives nothing."""
-        if token in self._added_bytes:
-            return self._added_bytes[token]
-        piece = self._compiled.id_to_token(token) or ""
+        piece = self._added.get(token) or self._compiled.id_to_token(token) or ""
         if self._byte_level:
+            if token in self._added:
+                return piece.encode()
             try:
                 return piece.translate(_TO_LATIN1).encode("latin-1")
             except UnicodeEncodeError:  # a word put into the vocabulary as plain text

@@ -19,7 +19,7 @@ To call one, write this and wait for its result:
 
 If no function is needed, or you have the results, answer in plain words."""
 
-_PROBE = "probe_name"
+_PROBE, _CALLED = "probe_name", "probe_call"
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -28,7 +28,7 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
-_PROBE_CALL = {"id": "probe0001", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+_PROBE_CALL = {"id": "probe0001", "type": "function", "function": {"name": _CALLED, "arguments": {}}}
 _QUESTION = {"role": "user", "content": "A question."}
 _EXCHANGE = [
     _QUESTION,
@@ -47,12 +47,12 @@ class ToolSupport:
             except PromptError:
                 return ""
 
-        offer, history = probe([_QUESTION], [_PROBE_TOOL]), probe(_EXCHANGE)
+        offer, history = probe([_QUESTION], [_PROBE_TOOL]), probe(_EXCHANGE, [_PROBE_TOOL])
         tagged = CALL_OPEN in offer and '"arguments"' in offer
-        bare = not tagged and BARE.head(_PROBE) in history
+        bare = not tagged and BARE.head(_CALLED) in history
         self.format: ToolFormat = BARE if bare else TAGGED
         self._offers_tools = _PROBE in offer and (tagged or bare)
-        self._writes_calls = self._offers_tools and _PROBE in history
+        self._writes_calls = self._offers_tools and _CALLED in history
         self._writes_results = self._offers_tools and "probe_result" in history
         self._has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, _QUESTION])
 

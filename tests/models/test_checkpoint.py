@@ -70,6 +70,8 @@ def test_sampling_defaults_count_only_when_the_model_asks_for_sampling(folder):
 def test_the_template_file_wins_over_the_older_places(folder, filename, stated):
     tiny.write_json(folder / filename, {"chat_template": stated})
     assert open_checkpoint(folder).chat_template == tiny.template("tagged")
+    (folder / "chat_template.jinja").write_text("\n")
+    assert open_checkpoint(folder).chat_template == "T"
     (folder / "chat_template.jinja").unlink()
     assert open_checkpoint(folder).chat_template == "T"
 
@@ -96,7 +98,7 @@ def test_a_config_that_transformers_has_saved_again_means_the_same(tmp_path, nam
 
 def test_the_old_and_new_rope_layouts_agree(tmp_path):
     layouts = [
-        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}},
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": "2"}},
         {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
         {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
     ]
@@ -215,7 +217,7 @@ def test_a_models_own_code_is_never_run(folder):
         ({"hidden_act": "relu"}, "'relu'"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "each of 2 layers"),
-        ({"hidden_size": "96"}, "hidden_size"),
+        ({"hidden_size": 96.5}, "hidden_size"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"head_dim": 33}, "must be even"),
         ({"num_key_value_heads": 2}, "multiple of num_key_value_heads"),

@@ -103,6 +103,15 @@ def test_tokens_that_only_the_tokenizer_config_lists_are_added():
     assert Tokenizer(source, {}, [AddedToken("<|end|>", special=True)]).encode("<|end|>") == [count]
 
 
+def test_added_tokens_decode_as_their_kind_of_vocabulary_spells_them():
+    for source, word, text in [
+        (vocabulary.sentencepiece(), "▁▁▁", "   "),
+        (vocabulary.byte_level(), "éé", "éé"),
+    ]:
+        tokenizer = Tokenizer(json.dumps(source), {}, [AddedToken(word)])
+        assert tokenizer.token_bytes(tokenizer.added_ids[word]) == text.encode()
+
+
 def test_reply_tags_show_even_when_they_are_special():
     tokenizer = Tokenizer(json.dumps(vocabulary.byte_level()), {}, [AddedToken("<think>", special=True)])
     assert tokenizer.decode(tokenizer.encode("<s><think>a")) == "<think>a"
