@@ -1,5 +1,6 @@
 """Holds one choice to a grammar: which tokens are allowed, and which are forced."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -14,6 +15,13 @@ T = TypeVar("T")
 
 Mask = NDArray[np.int32]
 
+# A grammar works on the engine thread, where every stream waits for it, and an ambiguous one gets slower
+# with each token. These bound its CPU time, at about ten times what the costliest sound grammars take.
+SECONDS_PER_MASK = 0.025
+SPARE_SECONDS = 0.5
+SECONDS_PER_DRAFT = 0.01
+_TOO_SLOW = "The grammar takes too long for a token. Make it simpler, or less ambiguous."
+
 
 class CompiledGrammar:
     """Its matchers share one lexer, which grows as they use it: each request is faster for those before."""
@@ -21,19 +29,25 @@ class CompiledGrammar:
     def __init__(self, tokenizer: LLTokenizer, source: str, param: str) -> None:
         self.tokenizer = tokenizer
         self._source = source
-        self.renew()
-        probe = self.matcher()
+        self._start: LLMatcher | None = None
+        # Some faults show only in a mask. Look as far as the first choice, while it can still be a refusal.
+        began, probe = time.thread_time(), self.matcher()
+        self.compile_seconds = time.thread_time() - began
+        probe.consume_tokens(probe.compute_ff_tokens())
         probe.compute_bitmask()
         if probe.is_error():
             raise SchemaError(f"The grammar cannot be enforced: {one_line(probe.get_error())}", param)
+        if time.thread_time() - began - self.compile_seconds > SPARE_SECONDS:
+            raise SchemaError(_TOO_SLOW, param)
 
     def matcher(self) -> LLMatcher:
-        return self._start.deep_copy()
+        if (start := self._start) is None:
+            limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the output
+            start = self._start = LLMatcher(self.tokenizer, self._source, log_level=0, limits=limits)
+        return start.deep_copy()
 
-    def renew(self) -> None:
-        """Gives later matchers a new lexer."""
-        limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the output
-        self._start = LLMatcher(self.tokenizer, self._source, log_level=0, limits=limits)
+    def forget_lexer(self) -> None:
+        self._start = None
 
 
 class Constraint:
@@ -44,6 +58,7 @@ class Constraint:
         self._grammar = grammar
         self._matcher = grammar.matcher()
         self._consumed: list[int] = []
+        self._spare_seconds = SPARE_SECONDS
 
     @property
     def finished(self) -> bool:
@@ -71,12 +86,14 @@ class Constraint:
 
         A draft is cut at a token that is not allowed, and at one after which nothing is sampled.
         """
+        deadline = time.thread_time() + SECONDS_PER_DRAFT
+        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_MASK, SPARE_SECONDS)
         masks = [self._ask(_mask)]
         if draft:
             # A copy rolls back by being dropped, in any grammar, and even from an error.
             trial = self._matcher.deep_copy()
             for token in draft:
-                if not masks[-1][token // 32] >> token % 32 & 1:
+                if not masks[-1][token // 32] >> token % 32 & 1 or time.thread_time() > deadline:
                     break
                 if not trial.consume_token(token) or trial.is_stopped() or trial.compute_ff_tokens():
                     break
@@ -87,15 +104,20 @@ class Constraint:
         return masks
 
     def _ask(self, question: Callable[[LLMatcher], T]) -> T:
+        if self._spare_seconds < 0:
+            raise GenerationError(_TOO_SLOW)
+        began, grammar = time.thread_time(), self._grammar
         answer = question(self._matcher)
         if self._matcher.is_error():
             # Other requests may have filled the shared lexer. Only a failure on a new one is this one's own.
-            self._grammar.renew()
-            self._matcher = self._grammar.matcher()
-            self._matcher.consume_tokens(self._consumed)
-            answer = question(self._matcher)
+            grammar.forget_lexer()
+            if grammar.compile_seconds < self._spare_seconds:
+                self._matcher = grammar.matcher()
+                self._matcher.consume_tokens(self._consumed)
+                answer = question(self._matcher)
             if self._matcher.is_error():
                 raise GenerationError(f"The grammar failed: {one_line(self._matcher.get_error())}")
+        self._spare_seconds -= time.thread_time() - began
         return answer
 
 

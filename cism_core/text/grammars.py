@@ -55,7 +55,7 @@ def document_for(structure: Structure) -> Document:
         options = _checked(" | ".join(map(_literal, structure.options)))
         return Document("lark", f"start: OPTION\nOPTION: {options}")
     if isinstance(structure, Regex):
-        return Document("lark", f"start: /{regex_to_lark(_checked(structure.pattern) or '()')}/")
+        return Document("lark", f"start: /{regex_to_lark(_checked(structure.pattern) or '()', 'd')}/")
     return Document("lark_or_gbnf", _checked(structure.text))
 
 
@@ -141,7 +141,7 @@ def _unprompted_call_rules(name: str, form: ToolFormat, tools: ToolUse) -> list[
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _checked(text: str) -> str:

@@ -11,6 +11,8 @@ from cism_core.params import MAX_SCHEMA_BYTES
 
 Schema = dict[str, Any]
 
+MAX_OPTIONAL_KEYS = 400  # compiling takes time with their square, and the parser holds no more than 500
+
 # One spelling of a document, the one that models are trained on. It bounds whitespace, and makes all
 # that lies between two values forced.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -18,7 +20,7 @@ _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINE = ("$ref", "anyOf", "oneOf", "allOf")
-_ADMIT_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+_ADMIT_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties", "const", "enum")
 # What llguidance enforces only for some values, and then fails on even when it is lenient.
 _FRAGILE = ("pattern", "patternProperties", "multipleOf", "minProperties", "maxProperties")
 
@@ -29,7 +31,9 @@ def schema_text(schema: Mapping[str, Any], param: str) -> str:
         text = json.dumps(dict(schema), separators=(",", ":"), ensure_ascii=False, allow_nan=False)
         size = len(text.encode())
     except (TypeError, ValueError, RecursionError):
-        raise SchemaError("A schema must be a JSON object.", param) from None
+        raise SchemaError(
+            "A schema must be a JSON object, with finite numbers and whole characters.", param
+        ) from None
     if size > MAX_SCHEMA_BYTES:
         raise ParameterError(f"A schema must be at most {MAX_SCHEMA_BYTES // 1024} KiB.", param)
     return text
@@ -57,6 +61,10 @@ def one_line(message: str) -> str:
 def _enforceable(schema: Schema, strict: bool, subject: str, param: str) -> Schema:
     for node in _nodes(schema):
         node.pop("x-guidance", None)
+        if len(_keys(node, "properties") - _keys(node, "required")) > MAX_OPTIONAL_KEYS:
+            raise SchemaError(
+                f"{subject} has an object with over {MAX_OPTIONAL_KEYS} optional properties.", param
+            )
     schema["x-guidance"] = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
     problem = _problem(schema)
     if problem and not strict:
@@ -86,14 +94,8 @@ def _close_objects(schema: Schema) -> None:
     if any(map(_has_parts, nodes)):
         return  # closing one part would shut out the keys of the others
     for node in nodes:
-        listed, required = node.get("properties"), node.get("required", [])
-        if (
-            isinstance(listed, dict)
-            and listed
-            and isinstance(required, list)
-            and all(isinstance(key, str) and key in listed for key in required)
-            and not any(keyword in node for keyword in (*_ADMIT_OTHER_KEYS, "const", "enum"))
-        ):
+        listed = _keys(node, "properties")
+        if listed and listed >= _keys(node, "required") and node.keys().isdisjoint(_ADMIT_OTHER_KEYS):
             node["additionalProperties"] = False
 
 
@@ -104,6 +106,11 @@ def _has_parts(node: Schema) -> bool:
     return (
         parts + any(keyword in node for keyword in ("properties", "required", "items", "minProperties")) > 1
     )
+
+
+def _keys(node: Schema, keyword: str) -> set[str]:
+    names = node.get(keyword)
+    return {name for name in names if isinstance(name, str)} if isinstance(names, list | dict) else set()
 
 
 def _nodes(schema: Schema) -> Iterator[Schema]:
