@@ -1,0 +1,250 @@
+"""Requests that share an engine."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cism_core import (
+    CismError,
+    GenerationError,
+    JsonSchema,
+    Priority,
+    QueueTimeoutError,
+    SamplingParams,
+    SettingError,
+    join_outputs,
+)
+
+LONG = SamplingParams(max_tokens=200, ignore_eos=True, spec_k=0)
+PREFIX = list(range(100))
+SCHEMA = JsonSchema(
+    {
+        "type": "object",
+        "properties": {"word": {"type": "string", "pattern": "^[ab]{40}$"}, "known": {"type": "boolean"}},
+        "required": ["word", "known"],
+    }
+)
+TOOLS = [{"type": "function", "function": {"name": "note", "parameters": dict(SCHEMA.schema)}}]
+
+
+def step(engine):
+    planned = engine.plan()
+    engine.run(planned)
+    return engine.commit(planned)
+
+
+def drain(engine):
+    outputs = []
+    while engine.has_work:
+        outputs += step(engine)
+    return outputs
+
+
+def submit(engine, prompt, params=LONG):
+    request = engine.prepare(prompt, params)
+    engine.submit(request)
+    return request
+
+
+def bits(output):
+    return (
+        output.token_ids,
+        output.text,
+        output.logprobs,
+        output.request.prompt_logprobs,
+        output.finish_reason,
+    )
+
+
+def with_blocks(engine, blocks):
+    engine.configure(kv_cache_mb=(blocks + 0.5) * 16 * engine.info.kv_bytes_per_token / 2**20)
+    return engine
+
+
+def mixed_requests(engine, spec_k):
+    def params(**fields):
+        return SamplingParams(**{"max_tokens": 90, "temperature": 1, "seed": 4, "spec_k": spec_k} | fields)
+
+    repetitive = {"logit_bias": {97: 100, 98: 100}}
+    messages = [{"role": "user", "content": "hello"}]
+    return [
+        engine.prepare(PREFIX, params(temperature=0, ignore_eos=True)),
+        engine.prepare(PREFIX, params(logprobs=3, prompt_logprobs=1, n=2, ignore_eos=True)),
+        engine.prepare([*PREFIX, 7], params(structure=SCHEMA, logprobs=2)),
+        engine.prepare([*PREFIX, 8], params(structure=SCHEMA, n=3, repetition_penalty=1.3)),
+        engine.prepare_chat(messages, params(max_tokens=150), tools=TOOLS, tool_choice="required"),
+        engine.prepare(
+            PREFIX[:50], params(**repetitive, frequency_penalty=0.5, logprobs=0, min_tokens=30, stop=["aba"])
+        ),
+    ]
+
+
+@pytest.mark.parametrize("spec_k", [None, 5])
+def test_a_mixed_crowd_under_pressure_gives_each_the_bits_it_gets_alone(load, spec_k):
+    plain = load(prefix_cache=False, max_batch=1)
+    requests = mixed_requests(plain, 0)
+    alone = [bits(output) for request in requests for output in plain.complete([request])]
+
+    engine = with_blocks(load(prefill_chunk_tokens=23), max(len(r.prompt) for r in requests) // 16 + 11)
+    crowd = engine.complete(mixed_requests(engine, spec_k))
+    assert [bits(output) for output in crowd] == alone
+    stats = engine.stats()
+    assert min(stats.preemptions, stats.prefix_hits, stats.evictions, stats.spec_accepted) > 0
+
+
+def test_one_stream_has_a_schema_penalties_logprobs_drafts_a_cache_hit_and_a_preemption(load):
+    def params(spec_k):
+        penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.1, "repetition_penalty": 1.1}
+        return SamplingParams(temperature=1, seed=2, structure=SCHEMA, logprobs=3, spec_k=spec_k, **penalties)
+
+    engine = load(max_batch=1)
+    [alone] = engine.complete([engine.prepare(PREFIX, params(0))])
+    request, chunks = engine.prepare(PREFIX, params(4)), []
+    for chunk in engine.follow([request]):
+        chunks.append(chunk)
+        if len(chunks) == 5:
+            engine.generate("a", 3, priority=Priority.HIGH)
+    assert bits(join_outputs(chunks)) == bits(alone)
+    assert (request.usage.cached_tokens, request.timings.preemptions) == (96, 1)
+    assert request.usage.spec_proposed > request.usage.spec_accepted > 0
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("prompt_logprobs", [None, 0])
+def test_choices_differ_and_share_the_blocks_of_their_prompt(load, prefix_cache, prompt_logprobs):
+    engine = load(prefix_cache=prefix_cache)
+    params = SamplingParams(
+        max_tokens=8, n=4, seed=1, ignore_eos=True, spec_k=0, prompt_logprobs=prompt_logprobs
+    )
+    request = submit(engine, PREFIX, params)
+    outputs = step(engine) + step(engine)
+    assert (engine.stats().blocks_used, engine.stats().prefix_hits) == (6 + 4, 3 * 96)
+    outputs += drain(engine)
+    choices = {
+        tuple(token for o in outputs if o.index == index for token in o.token_ids) for index in range(4)
+    }
+    assert len(choices) == 4
+    assert [output.last for output in outputs] == [False] * 31 + [True]
+    assert (request.usage.prompt_tokens, request.usage.completion_tokens, request.usage.cached_tokens) == (
+        100,
+        32,
+        0,
+    )
+    assert engine.stats().blocks_cached == (6 if prefix_cache else 0)
+
+
+def test_the_cache_is_partitioned_by_salt_and_can_be_turned_off(engine):
+    def cached(**fields):
+        return engine.generate(PREFIX, 1, **fields).request.usage.cached_tokens
+
+    assert [cached(), cached(), cached(cache_salt="a"), cached(cache_salt="a"), cached(cache_salt="")] == [
+        0,
+        96,
+        0,
+        96,
+        0,
+    ]
+    engine.configure(prefix_cache=False)
+    assert [cached(), cached()] == [0, 0]
+
+
+def test_the_context_is_clamped_to_the_pool(engine):
+    prepared = engine.prepare(PREFIX, LONG)
+    with_blocks(engine, 3)
+    assert (engine.context_length, engine.info.num_blocks) == (48, 3)
+    assert "clamped from 4,096 to 48" in engine.info.notices[-1]
+    assert engine.generate([1] * 8, None, ignore_eos=True).completion_tokens == 40
+    with pytest.raises(CismError, match="shrunk"):
+        engine.submit(prepared)
+    for option in ({"kv_cache_mb": 1e-6}, {"context_length": 4097}):
+        with pytest.raises(SettingError, match=next(iter(option))):
+            engine.configure(**option)
+
+
+def test_a_request_can_be_aborted_while_queued_in_its_prompt_or_during_a_step(load):
+    engine = load(max_batch=2, prefill_chunk_tokens=10)
+    streaming, reading = submit(engine, "a"), submit(engine, PREFIX)
+    queued = submit(engine, "b", SamplingParams(n=3, prompt_logprobs=0))
+    outputs = step(engine)
+    engine.abort(queued)
+    engine.abort(reading)
+    planned = engine.plan()
+    engine.abort(streaming)
+    engine.abort(streaming)
+    engine.run(planned)
+    outputs += engine.commit(planned)
+    ends = [(output.request, output.finish_reason) for output in outputs if output.finish_reason]
+    assert ends == [(request, "abort") for request in (queued, queued, queued, reading, streaming)]
+    assert not engine.has_work
+    with pytest.raises(CismError, match="only once"):
+        engine.submit(streaming)
+
+
+def test_a_request_records_its_events_in_order(engine):
+    request = submit(engine, PREFIX)
+    drain(engine)
+    events = request.timeline
+    assert events.queued < events.scheduled < events.first_token < events.finished
+    assert request.timings.tokens_per_second == pytest.approx(199 / (events.finished - events.first_token))
+    stats = engine.stats()
+    assert (request.finish_reason, stats.prompt_tokens, stats.completion_tokens) == ("length", 100, 200)
+
+
+def test_a_request_that_waits_too_long_gets_an_error(load):
+    engine = load(queue_timeout=1e-9)
+    with pytest.raises(QueueTimeoutError):
+        engine.generate("a")
+
+
+def test_a_request_that_the_model_refuses_fails_alone(engine):
+    expected = engine.generate("a", 200, ignore_eos=True).token_ids
+    damaged, sound = submit(engine, "b", SamplingParams(n=2)), submit(engine, "a")
+    damaged.unfinished[0].tokens[0] = 10**6
+    outputs = drain(engine)
+    assert [type(output.error) for output in outputs if output.request is damaged] == [GenerationError] * 2
+    assert join_outputs([output for output in outputs if output.request is sound]).token_ids == expected
+
+
+def test_threads_and_a_driven_loop_share_an_engine(engine):
+    def generate(seed):
+        return engine.generate([seed + 1] * 20, 50, 1.0, seed=seed, ignore_eos=True).token_ids
+
+    expected, driven = (
+        [generate(seed) for seed in range(12)],
+        engine.generate("a", 200, ignore_eos=True).token_ids,
+    )
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(generate, range(12))
+        submit(engine, "a")
+        assert join_outputs(drain(engine)).token_ids == driven
+        assert list(results) == expected
+
+
+def test_a_half_read_stream_blocks_nobody_and_goes_on_where_it_was(engine):
+    expected = engine.generate("a", 30, ignore_eos=True).token_ids
+    stream = engine.stream("a", 30, ignore_eos=True)
+    chunks = [next(stream)]
+    assert engine.generate("b", 5, ignore_eos=True).completion_tokens == 5
+    with pytest.raises(CismError, match="in progress"):
+        engine.configure(max_batch=2)
+    assert join_outputs([*chunks, *stream]).token_ids == expected
+
+
+def test_dropping_or_cancelling_a_stream_frees_it(engine):
+    cancel = threading.Event()
+    dropped, cancelled = (engine.stream("a", 1000, ignore_eos=True, cancel=event) for event in (None, cancel))
+    next(dropped), next(cancelled)
+    del dropped
+    assert engine.stats().running == 1
+    cancel.set()
+    assert [chunk.finish_reason for chunk in cancelled] == ["abort"]
+
+
+def test_closing_ends_open_streams_and_refuses_new_ones(engine):
+    stream = engine.stream("a", 1000, ignore_eos=True)
+    next(stream)
+    engine.close()
+    assert [chunk.finish_reason for chunk in stream] == ["abort"]
+    with pytest.raises(CismError, match="closed"):
+        engine.generate("a")
