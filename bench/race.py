@@ -1,0 +1,90 @@
+"""Runs workloads on CISM and the peer in turns, and compares their medians."""
+
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from bench import servers
+from bench.client import Client
+from bench.workloads import WORKLOADS, Workload, warm_up
+
+T = TypeVar("T")
+OURS = "cism"
+
+
+class Result(msgspec.Struct):
+    workload: str
+    unit: str
+    cism: float
+    peer: float | None  # at the better of its settings
+    peer_setting: str | None
+    ratio: float | None  # above 1 when CISM is ahead
+    samples: dict[str, list[float]]
+
+
+def in_turns(entrants: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
+    """Runs each once a round, and rotates who goes first. The rounds count down to 0."""
+    names = list(entrants)
+    samples: dict[str, list[T]] = {name: [] for name in names}
+    for round in reversed(range(rounds)):
+        first = round % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(entrants[name](round))
+    return samples
+
+
+def compare(name: str, unit: str, samples: dict[str, list[float]], lower_is_better: bool) -> Result:
+    medians = {entrant: statistics.median(values) for entrant, values in samples.items()}
+    ours = medians.pop(OURS)
+    if not medians:
+        return Result(name, unit, ours, None, None, None, samples)
+    setting = (min if lower_is_better else max)(medians, key=medians.__getitem__)
+    theirs = medians[setting]
+    ahead, behind = (theirs, ours) if lower_is_better else (ours, theirs)
+    return Result(name, unit, ours, theirs, setting, ahead / behind if behind else None, samples)
+
+
+def run_workload(name: str, clients: Mapping[str, Client], rounds: int) -> list[Result]:
+    workload = WORKLOADS[name]
+    print(f"  {name}", file=sys.stderr, flush=True)
+    samples = in_turns({entrant: partial(workload.run, c) for entrant, c in clients.items()}, rounds)
+    results = []
+    for index, unit in enumerate(workload.units):
+        figure = {
+            entrant: [v[index] if isinstance(v, tuple) else v for v in vs] for entrant, vs in samples.items()
+        }
+        results.append(compare(name, unit, figure, workload.lower_is_better))
+    return results
+
+
+def peer_options(workload: Workload) -> tuple[object, ...]:
+    # Where no prompt comes twice, saving prompts to its cache would only cost the peer time.
+    cache = () if workload.shares_prompts else ("--cache-ram", 0)
+    return ("--parallel", workload.streams, "--ctx-size", workload.streams * workload.context, *cache)
+
+
+def race(
+    ours: Client, peer: tuple[Path, Path] | None, names: list[str], threads: int, rounds: int
+) -> list[Result]:
+    """`peer` is a binary and its model. Workloads that need the same slots share the peer's processes."""
+    results = []
+    for options, group in groupby(names, lambda name: peer_options(WORKLOADS[name])):
+        batch = list(group)
+        with ExitStack() as stack:
+            clients = {OURS: ours}
+            if peer:
+                for attention in ("on", "off"):
+                    server = servers.llama(*peer, "--threads", threads, "--flash-attn", attention, *options)
+                    clients[f"flash attention {attention}"] = stack.enter_context(server)
+            for client in clients.values():
+                warm_up(client, WORKLOADS[batch[0]].streams)
+            for name in batch:
+                results += run_workload(name, clients, rounds)
+    return results

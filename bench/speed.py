@@ -1,0 +1,173 @@
+"""Measures CISM over HTTP, in turns with llama.cpp where that is present."""
+
+import argparse
+import platform
+import re
+import sys
+from pathlib import Path
+
+import msgspec
+
+from bench import peer, servers
+from bench.checks import CHECKS, Figure, Subject
+from bench.client import BenchError
+from bench.race import Result, race
+from bench.servers import Server
+from bench.table import table
+from bench.workloads import WORKLOADS, warm_up
+from cism_core import PRECISIONS, CismError, Engine, EngineInfo, default_threads, read_bandwidth
+
+GROUPS = {"races": list(WORKLOADS), "checks": list(CHECKS)}
+MB = 2**20
+
+
+class Run(msgspec.Struct):
+    """One model at one precision."""
+
+    model: str
+    precision: str
+    kernel: str
+    peer_format: str | None
+    races: list[Result]
+    figures: list[Figure]
+
+
+class Report(msgspec.Struct):
+    cpu: str
+    threads: int
+    rounds: int
+    peer_features: str | None
+    runs: list[Run] = []
+    failures: list[str] = []
+
+
+def cpu_field(*names: str) -> str:
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    match = re.search(rf"^(?:{'|'.join(names)})\s*: (.*)", cpuinfo, re.MULTILINE)
+    return match[1] if match else platform.machine()
+
+
+def fair_peer_features(binary: Path) -> str:
+    features = servers.peer_features(binary)
+    if missing := servers.missing_instructions(features, set(cpu_field("flags", "Features").split())):
+        raise BenchError(f"{binary} was built without this CPU's {', '.join(missing)}. Use `make peer`.")
+    return features
+
+
+def bandwidth_figures(results: list[Result], decode_bytes: int, bandwidth: float) -> list[Figure]:
+    figures = [Figure("read bandwidth", bandwidth / 1e9, "GB/s")]
+    for result in results:
+        if result.workload == "decode":
+            share = 100 * result.cism * decode_bytes / bandwidth
+            figures.append(Figure("the share of it that decode reads in weights", share, "%"))
+    return figures
+
+
+def memory_figures(server: Server, info: EngineInfo) -> list[Figure]:
+    peak, weight_mb = server.megabytes("VmHWM"), info.weight_mb
+    (stats,) = server.call("/v1/stats")["models"].values()
+    kv_mb = (stats["blocks_used"] + stats["blocks_cached"]) * info.block_size * info.kv_bytes_per_token / MB
+    return [
+        Figure("peak memory while serving", peak, "MB"),
+        Figure("  weights", weight_mb, "MB"),
+        Figure("  KV in use or cached", kv_mb, "MB"),
+        Figure("  the rest", peak - weight_mb - kv_mb, "MB", "at most", 200),
+    ]
+
+
+def measure(model: str, precision: str, names: list[str], binary: Path | None, report: Report) -> Run:
+    print(f"{model} at {precision}", file=sys.stderr, flush=True)
+    format = peer.FORMATS[precision] if binary else None
+    rival = (binary, peer.gguf(model, format)) if binary and format else None
+    # This also fills the packed cache, so that the server's peak memory is that of serving.
+    with Engine.from_pretrained(model, precision) as engine:
+        info, decode_bytes = engine.info, engine.model.decode_bytes
+    with servers.cism(model, "--precision", precision, "--threads", report.threads) as server:
+        subject = Subject(server, model, precision, report.threads, report.rounds)
+
+        bandwidth = read_bandwidth(report.threads)
+        results = race(
+            server, rival, [name for name in WORKLOADS if name in names], report.threads, report.rounds
+        )
+        # The higher of two readings, since a limit that was read too low would flatter the share.
+        bandwidth = max(bandwidth, read_bandwidth(report.threads))
+        figures = bandwidth_figures(results, decode_bytes, bandwidth) + memory_figures(server, info)
+
+        warm_up(server)
+        for name in (name for name in CHECKS if name in names):
+            print(f"  {name}", file=sys.stderr, flush=True)
+            try:
+                figures += CHECKS[name](subject)
+            except BenchError as error:
+                report.failures.append(f"{name}: {error}")
+    return Run(model, precision, info.kernel, format, results, figures)
+
+
+def describe(run: Run) -> str:
+    against = f", against llama.cpp {run.peer_format}" if run.peer_format else ""
+    parts = [f"{run.model} at {run.precision}, kernel {run.kernel}{against}"]
+    if run.races:
+        rows = [(r.workload, r.cism, r.peer, r.ratio, r.unit, r.peer_setting) for r in run.races]
+        parts.append(table(("workload", "CISM", "peer", "ratio", "unit", "the peer's better setting"), rows))
+    verdicts = {True: "met", False: "MISSED", None: ""}
+    figures = [
+        (f.name, f.value, f.unit, f"{f.bound} {f.goal:g}" if f.goal else "", verdicts[f.met])
+        for f in run.figures
+    ]
+    parts.append(table(("figure", "value", "unit", "goal", ""), figures))
+    return "\n\n".join(parts)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("--model", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    parser.add_argument("--precision", nargs="+", default=["int8", "hybrid-int4"], choices=PRECISIONS)
+    parser.add_argument(
+        "--workload",
+        nargs="+",
+        default=list(GROUPS),
+        choices=[*GROUPS, *WORKLOADS, *CHECKS],
+        help="races run for every model and precision, and checks for the first",
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=default_threads()[0])
+    parser.add_argument(
+        "--peer", help="a llama-server binary, or `none`; by default the one from `make peer`"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to stderr")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.peer not in (None, "none") and not Path(options.peer).is_file():
+        parser.error(f"there is no file {options.peer}")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    names = [name for chosen in options.workload for name in GROUPS.get(chosen, [chosen])]
+    binary = Path(options.peer or peer.SERVER).absolute()
+    racing = options.peer != "none" and binary.exists() and any(name in WORKLOADS for name in names)
+    tables = sys.stderr if options.json else sys.stdout
+
+    features = fair_peer_features(binary) if racing else None
+    report = Report(cpu_field("model name"), options.threads, options.rounds, features)
+    print(f"{report.cpu}, {report.threads} threads, medians of {report.rounds}", file=tables)
+    print(f"Peer: {features or 'none in this run (see `make peer`)'}", file=tables)
+    for model in options.model:
+        for precision in options.precision:
+            if names:
+                report.runs.append(measure(model, precision, names, binary if racing else None, report))
+                print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
+            names = [name for name in names if name in WORKLOADS]
+    if options.json:
+        print(msgspec.json.format(msgspec.json.encode(report).decode()))
+    if report.failures:
+        raise BenchError("\n".join(report.failures))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchError, CismError) as error:
+        sys.exit(str(error))

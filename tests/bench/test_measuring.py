@@ -1,0 +1,77 @@
+import math
+import sys
+
+import numpy as np
+import pytest
+
+from bench import quality, servers
+from bench.client import BenchError, Reply, summarise
+from bench.race import compare, in_turns
+from bench.soak import memory_growth
+from bench.workloads import counted, is_person, random_prompt
+
+
+def test_kl_divergence_runs_from_the_reference_and_ignores_a_shift():
+    reference = np.log(np.array([[0.5, 0.5], [0.9, 0.1]], np.float32))
+    other = np.log(np.array([[0.25, 0.75], [0.9, 0.1]], np.float32)) + 7
+    expected = (0.5 * math.log(0.5 / 0.25) + 0.5 * math.log(0.5 / 0.75)) / 2
+    assert quality.kl_divergence(reference, other) == pytest.approx(expected, abs=1e-6)
+
+
+def test_another_measuring_text_is_refused(monkeypatch):
+    monkeypatch.setattr(quality, "TEXT_DIGEST", "0" * 64)
+    with pytest.raises(SystemExit, match="TEXT=file"):
+        quality.measuring_text([sys.executable, "no-such-python"])
+
+
+def test_each_entrant_runs_every_round_and_takes_its_turn_to_go_first():
+    order = []
+    entrants = {name: lambda round, name=name: order.append(name) or round for name in "abc"}
+    assert in_turns(entrants, 3) == {name: [2, 1, 0] for name in "abc"}
+    assert sorted(order[::3]) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("lower_is_better", "setting", "ratio"), [(False, "on", 0.5), (True, "off", 0.25)])
+def test_the_peer_counts_at_its_better_median(lower_is_better, setting, ratio):
+    samples = {"cism": [19, 20, 90], "on": [40, 1, 41], "off": [5, 4, 99]}
+    result = compare("work", "unit", samples, lower_is_better)
+    assert (result.cism, result.peer_setting, result.ratio) == (20, setting, ratio)
+
+
+def test_a_peer_without_the_machines_vector_instructions_is_noticed():
+    flags = {"sse2", "avx2", "fma", "avx512f"}
+    assert servers.missing_instructions("CPU : SSE3 = 1 | AVX2 = 0 | FMA = 1", flags) == ["AVX2", "AVX512"]
+    assert servers.missing_instructions("CPU : AVX2 = 1 | FMA = 1 | AVX512 = 1", flags) == []
+
+
+def test_the_decode_rate_leaves_out_the_tokens_of_the_first_chunk():
+    usage = {"prompt_tokens": 5, "completion_tokens": 12}
+    messages = [{"choices": [{"text": "ab"}]}, {"choices": [{"text": "c"}]}, {"choices": [], "usage": usage}]
+    reply = summarise(messages, early_tokens=2, first_token=1.0, seconds=3.0)
+    assert (reply.text, reply.decode_rate) == ("abc", 5.0)
+
+
+def test_a_short_reply_gives_no_figure():
+    with pytest.raises(BenchError, match="Asked for 128 tokens, and got 7"):
+        counted(lambda *_: Reply("", 32, 0, 7, 1, 0.1, 0.2), {"max_tokens": 128})
+
+
+def test_prompts_are_the_same_for_every_server_and_fresh_every_round():
+    assert random_prompt(512, 1) == random_prompt(512, 1)
+    assert len({random_prompt(length, round)[0] for length in (32, 512, 2048) for round in range(3)}) == 9
+
+
+def test_only_a_whole_record_within_its_bounds_counts_as_extracted():
+    record = (
+        '{"full_name": "A", "home_city": "B", "age_in_years": 34, '
+        '"employment_status": "retired", "has_driving_licence": true}'
+    )
+    assert is_person(record)
+    assert not any(
+        map(is_person, (record[:-1], record.replace("34", "340"), record.replace("retired", "busy")))
+    )
+
+
+def test_memory_growth_sees_a_leak_and_not_a_spike():
+    assert memory_growth([100, 100, 100, 180, *[100] * 14, 180, 100]) == 0
+    assert memory_growth([100 + n for n in range(20)]) > 0.05
