@@ -5,7 +5,7 @@ MODEL ?= ibm-granite/granite-4.0-350m
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* build.py))
 
-.PHONY: serve test lint profile peer quality clean
+.PHONY: serve test lint profile peer quality bench soak cluster test-console test-cluster clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -29,6 +29,22 @@ json = $(if $(filter-out 0,$(JSON)),--json)
 
 peer: $(VENV)/.built
 	@$(BIN)/python -m bench.peer $(call options,MODEL)
+
+bench: $(VENV)/.built
+	@$(BIN)/python -m bench.speed $(call options,MODEL PRECISION WORKLOAD ROUNDS THREADS PEER) $(json) $(ARGS)
+
+soak: $(VENV)/.built
+	@$(BIN)/python -m bench.soak $(call options,MODEL DURATION CLIENTS) $(ARGS)
+
+cluster: $(VENV)/.extra-cluster
+	$(BIN)/cism cluster $(MODEL) $(ARGS)
+
+# Needs Chromium on PATH, or named by CHROMIUM=.
+test-console: $(VENV)/.extra-test $(VENV)/.extra-test-console
+	$(BIN)/pytest tests/console $(ARGS)
+
+test-cluster: $(VENV)/.extra-test $(VENV)/.extra-cluster
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 quality: $(VENV)/.built
 	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION FORMATS TEXT) $(json) $(ARGS)

@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from cism_core import Engine, SettingError
-from cism_server import openapi, status
+from cism_server import admin, console, openapi, status
 from cism_server.delivery import deliver
 from cism_server.errors import as_api_error
 from cism_server.guards import add_cors_headers, guard, is_always_open
@@ -23,6 +23,8 @@ from cism_server.settings import SETTINGS, Settings, make_settings
 _ROUTES = [
     status.routes,
     openapi.routes,
+    console.routes,
+    admin.routes,
     chat.routes,
     completions.routes,
     responses.routes,
@@ -78,7 +80,7 @@ def build_app(settings: Settings) -> web.Application:
         async with service.running():
             yield
 
-    app.cleanup_ctx.append(run)
+    app.cleanup_ctx.extend([run, admin.lifetime])
     app.on_shutdown.append(lambda _: service.drain())
     app.on_response_prepare.append(add_cors_headers)
     return app

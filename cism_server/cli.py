@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 from cism_core import CismError, SettingError
+from cism_server.commands import bench, chat, cluster, info
 from cism_server.loading import load_engine, terminal_progress
 from cism_server.openapi import package_version
 from cism_server.serve import serve
@@ -53,6 +54,18 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_serve(command("serve", "serve models through the OpenAI HTTP API"))
     _add_prepare(command("prepare", "download, quantise and cache a model ahead of time"))
+    for name, module, text in (
+        ("chat", chat, "chat with a model in the terminal"),
+        ("bench", bench, "find a model's fastest settings on this machine"),
+        ("info", info, "show the CPU, kernel and threads, and the memory that a model needs"),
+        ("cluster", cluster, "serve replicas of a model behind vllm-router"),
+    ):
+        subparser = command(name, text)
+        subparser.add_argument(
+            "model", metavar="MODEL", nargs="?" if module is info else None, help=MODEL_HELP
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
     return parser
 
 

@@ -1,0 +1,1 @@
+"""The terminal commands beside `serve` and `prepare`. Each module has `add_arguments` and `run`."""

@@ -1,0 +1,74 @@
+"""`cism cluster`: replicas of one model on this machine, behind vllm-router."""
+
+import argparse
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+from cism_core import CismError, SettingError, default_threads
+from cism_server.commands.options import add_option
+from cism_server.errors import log
+from cism_server.loading import load_engine, terminal_progress
+from cism_server.serve import listen
+from cism_server.settings import add_options, read_settings
+
+ROUTER_OPTIONS = {
+    "--policy": "cache_aware",
+    "--balance-abs-threshold": 4,  # its own 64 would pile whole CPU batches on one replica
+    "--health-check-endpoint": "/ready",
+    "--health-check-interval-secs": 2,
+    "--worker-startup-check-interval": 1,
+    "--log-level": "warning",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_option(parser, "--replicas", int, "N", "how many (default: 2); they take the ports after --port")
+    add_options(parser, "port", "precision", "threads")
+    parser.epilog = "All listen on loopback. The replicas take further options from CISM_<NAME>."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, count = read_settings(arguments), 2 if arguments.replicas is None else arguments.replicas
+    if count < 1 or not 0 < settings.port < 65535 - count:
+        raise SettingError("a cluster needs at least one replica, and a run of ports that starts at --port")
+    if find_spec("vllm_router") is None:
+        raise SettingError('the router is not installed; in the checkout, run: pip install ".[cluster]"')
+    *ports, metrics_port = range(settings.port + 1, settings.port + count + 2)
+    for port in (settings.port, *ports, metrics_port):
+        listen("127.0.0.1", port).close()  # or the router might take a stranger for a replica
+    with terminal_progress() as progress:  # or every replica would download and quantise for itself
+        load_engine(arguments.model, settings, progress).close()
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threads = settings.threads or max(1, default_threads()[0] // count)
+    with ExitStack() as stack:
+
+        def start(module: str, *words: str, options: dict[str, object]) -> subprocess.Popen[bytes]:
+            command = [sys.executable, "-m", module, *words, "--host", "127.0.0.1"]
+            command += [str(word) for pair in options.items() for word in pair]
+            # In its own session, a child gets one signal from here, and not a second from the terminal.
+            process = stack.enter_context(subprocess.Popen(command, start_new_session=True))
+            stack.callback(process.terminate)
+            return process
+
+        replicas = []
+        for port in ports:
+            options: dict[str, object] = {
+                "--port": port,
+                "--threads": threads,
+                "--precision": settings.precision,
+            }
+            replicas.append(start("cism_server", "serve", arguments.model, options=options))
+            log.info("Replica on port %d is process %d", port, replicas[-1].pid)
+        urls = [f"http://127.0.0.1:{port}" for port in ports]
+        options = ROUTER_OPTIONS | {"--port": settings.port, "--prometheus-port": metrics_port}
+        router = start("vllm_router.launch_router", "--worker-urls", *urls, options=options)
+        log.info("The router will serve http://127.0.0.1:%d/v1 once the replicas are ready", settings.port)
+
+        while router.poll() is None and any(replica.poll() is None for replica in replicas):
+            time.sleep(0.2)
+        raise CismError("the router or every replica has stopped; the log above says why")

@@ -1,0 +1,49 @@
+"""`cism info`: what this machine offers, and what a model would need of it."""
+
+import argparse
+import platform
+
+from cism_core import (
+    PRECISIONS,
+    available_memory,
+    cpu_features,
+    default_threads,
+    estimate_memory,
+    kernels,
+    open_checkpoint,
+)
+from cism_server.settings import add_options, read_settings
+
+_MB = 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, "revision", "local_files_only")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments)
+    (threads, why), (best, *others), memory = default_threads(), kernels(), available_memory()
+    print(f"CPU      {platform.machine()}: {' '.join(cpu_features()) or 'no vector instructions'}")
+    print(f"Kernel   {best}" + (f" (--kernel also takes {', '.join(others)})" if others else ""))
+    print(f"Threads  {threads} ({why})")
+    print(f"Memory   {memory / _MB:,.0f} MB available")
+    if arguments.model is None:
+        return 0
+
+    # With random weights, only the config and the tokenizer are downloaded.
+    checkpoint = open_checkpoint(
+        arguments.model,
+        revision=settings.revision,
+        local_files_only=settings.local_files_only,
+        random_weights=True,
+    )
+    shape = checkpoint.architecture
+    print(f"\n{checkpoint.model_id}: {shape.model_type}, context {shape.max_context:,}")
+    print(f"{'precision':12}{'weights':>12}{'KV, 1,000 tokens':>19}{'KV, full context':>19}")
+    for precision in PRECISIONS:
+        weights, per_token = estimate_memory(checkpoint, precision)
+        kv = "".join(f"{tokens * per_token / _MB:16,.1f} MB" for tokens in (1000, shape.max_context))
+        sizes = f"{weights / _MB:9,.1f} MB{kv}"
+        print(f"{precision:12}{sizes}{'  too large for this machine' if weights > memory else ''}")
+    return 0
