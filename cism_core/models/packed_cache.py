@@ -39,7 +39,7 @@ def cache_folder() -> Path:
 class CacheEntry:
     def __init__(self, checkpoint: Checkpoint, precision: str, weights: Weights) -> None:
         self._weights = weights
-        self._key = _digest((checkpoint.identity, weights.slots))
+        self._key = _digest((checkpoint.identity, weights.slots, weights.memory.size))
         # Named for the folder and not its contents, so that an edited model replaces its stale file.
         name = re.sub(r"[^\w.-]+", "--", checkpoint.model_id, flags=re.ASCII)[-80:]
         self.path = cache_folder() / f"{name}-{_digest(str(checkpoint.folder))[:12]}-{precision}.weights"

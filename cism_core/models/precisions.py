@@ -7,12 +7,13 @@ import msgspec
 
 from cism_core.errors import SettingError
 from cism_core.models.checkpoint import Checkpoint
-from cism_core.native.packing import packed_bytes
+from cism_core.native.matmul import packed_bytes
 
 Format = Literal["fp32", "int8", "int4", "fp4"]
 
 BODY_FORMATS: dict[str, Format] = {"fp32": "fp32", "int8": "int8", "hybrid-int4": "int4", "hybrid-fp4": "fp4"}
 PRECISIONS = tuple(BODY_FORMATS)
+PLANES = 8
 # The order of use, which is the order in memory: prefetching runs on from one matrix into the next.
 _LAYER_ORDER = (
     *("attention_norm", "query", "key", "value", "query_norm", "key_norm", "output", "output_norm"),
@@ -29,10 +30,16 @@ class Slot(msgspec.Struct, frozen=True):
     format: Format
 
     @property
-    def size(self) -> int:
+    def extent(self) -> tuple[int, int]:
+        """Bytes of data, and bytes in each plane."""
         if len(self.shape) == 1:
-            return -(-self.shape[0] // 32) * 32 * 4  # plain floats, padded as a matrix's rows are
+            return -(-self.shape[0] // 32) * 32 * 4, 0  # plain floats, padded as a matrix's rows are
         return packed_bytes(self.format, *self.shape)
+
+    @property
+    def size(self) -> int:
+        data, plane = self.extent
+        return data + PLANES * plane
 
     @property
     def in_body(self) -> bool:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from cism_core.machine import allocate
 from cism_core.models.architecture import Tensors
 from cism_core.models.hub import Progress
-from cism_core.models.precisions import Format, Slot
-from cism_core.native.packing import pack, packed_bytes
+from cism_core.models.precisions import PLANES, Format, Slot
+from cism_core.native.matmul import packed_bytes
+from cism_core.native.packing import pack
 
 Importance = Mapping[str, NDArray[np.float32]]  # by slot: the weight of each column's squared error
 
@@ -21,37 +22,51 @@ _CHECKSUM_BYTES = 1 << 23
 
 
 class Packed(msgspec.Struct, frozen=True):
+    """Views of packed memory, laid out as `native/isa/tiles.h` describes."""
+
     format: Format
-    data: NDArray[np.uint8]
+    data: NDArray[np.uint8]  # the floats of an fp32 tensor, or the scales of a quantised one
+    planes: NDArray[np.uint8]  # (PLANES, bytes): the codes
+
+    def cut(self, format: Format, start: tuple[int, int], stop: tuple[int, int]) -> "Packed":
+        return Packed(format, self.data[start[0] : stop[0]], self.planes[:, start[1] : stop[1]])
 
 
 class Weights:
+    """The planes run through all the tensors, so a thread's streams carry on from one to the next."""
+
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
-        self.memory = allocate(sum(slot.size for slot in slots))
+        data_bytes, plane_bytes = map(sum, zip(*(slot.extent for slot in slots), strict=True))
+        plane_bytes += (576 - plane_bytes) % 4096  # staggers the streams over cache sets and page ends
+        self.memory = allocate(PLANES * plane_bytes + data_bytes)
+        planes, data = np.split(self.memory, [PLANES * plane_bytes])
+        whole = Packed("fp32", data, planes.reshape(PLANES, plane_bytes))
         self.tensors: dict[str, Packed] = {}
-        offset = 0
+        start = (0, 0)
         for slot in slots:
-            self.tensors[slot.name] = Packed(slot.format, self.memory[offset : offset + slot.size])
-            offset += slot.size
+            stop = (start[0] + slot.extent[0], start[1] + slot.extent[1])
+            self.tensors[slot.name] = whole.cut(slot.format, start, stop)
+            start = stop
 
     def fill(
         self, sources: Tensors, importance: Importance, kernel: str, threads: int, progress: Progress
     ) -> None:
-        done = 0
+        done, total = 0, sum(slot.size for slot in self.slots)
         for slot in self.slots:
-            source, out = sources[slot.source], self.tensors[slot.name].data
+            source, out = sources[slot.source], self.tensors[slot.name]
             if len(slot.shape) == 1:
-                out.view(np.float32)[: slot.shape[0]] = source.read()
+                out.data.view(np.float32)[: slot.shape[0]] = source.read()
             else:
                 rows, columns = slot.shape
                 step = max(1, _PIECE_VALUES // columns // 32) * 32
                 for start in range(0, rows, step):
                     stop = min(rows, start + step)
-                    first, last = (packed_bytes(slot.format, row, columns) for row in (start, stop))
-                    values = source.read(start, stop)
-                    pack(values, slot.format, importance.get(slot.name), out[first:last], kernel, threads)
-                    progress("packing", (done + last) / self.memory.size)
+                    piece = out.cut(
+                        slot.format, *(packed_bytes(slot.format, n, columns) for n in (start, stop))
+                    )
+                    pack(source.read(start, stop), importance.get(slot.name), piece, kernel, threads)
+                    progress("packing", (done + slot.size * stop / rows) / total)
             done += slot.size
 
     def checksum(self, threads: int) -> str:

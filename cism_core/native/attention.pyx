@@ -184,6 +184,22 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
         merged += size
 
 
+cdef void find_next_keys(const Job *job, const Tile *tile, int kv_head, int span, int count,
+                         const char **keys) noexcept nogil:
+    """The first blocks of the span that comes next in the order of tasks, to prefetch."""
+    span += 1
+    if span == spans_of(job.attention, job.plan, tile):
+        tile += 1
+        if tile == job.plan.work + job.plan.tiles:
+            tile = job.plan.work
+            kv_head += 1  # past the last head lies the next layer's first
+        span = first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN
+    cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
+    cdef int i, last = position_of(job.attention, job.plan, tile, tile.rows - 1) // LANES
+    for i in range(count):
+        keys[i] = keys_of(job.attention, job.layer, kv_head, block_table[min(span * SPAN_BLOCKS + i, last)])
+
+
 cdef void attend_span(const Job *job, const Tile *tile, int kv_head, int span, float *scores,
                       float *piece) noexcept nogil:
     """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
@@ -197,15 +213,11 @@ cdef void attend_span(const Job *job, const Tile *tile, int kv_head, int span, f
     cdef const char *keys[SPAN_BLOCKS]
     cdef const char *values[SPAN_BLOCKS]
     cdef const char *next_keys[SPAN_BLOCKS]
-    cdef int i, row, position, block, size = LANES + attention.width
+    cdef int i, row, position, size = LANES + attention.width
     for i in range(blocks):
-        block = start // LANES + i
-        keys[i] = keys_of(attention, job.layer, kv_head, block_table[block])
+        keys[i] = keys_of(attention, job.layer, kv_head, block_table[start // LANES + i])
         values[i] = keys[i] + attention.keys_bytes
-        if block + SPAN_BLOCKS <= last // LANES:
-            next_keys[i] = keys_of(attention, job.layer, kv_head, block_table[block + SPAN_BLOCKS])
-        else:  # the next head, or the next layer
-            next_keys[i] = keys_of(attention, job.layer, kv_head + 1, block_table[block % SPAN_BLOCKS])
+    find_next_keys(job, tile, kv_head, span, blocks, next_keys)
 
     cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
     cdef Product product = Product(queries + tile.first_row * attention.width, attention.width, tile.rows,

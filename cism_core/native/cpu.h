@@ -13,8 +13,6 @@ static inline int cism_advance(int64_t *at, int64_t seen) {
     return __atomic_compare_exchange_n(at, &seen, seen + 1, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
-static inline void cism_prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
-
 /* cism_swap_float_mode sets this thread's mode and gives the old one. CISM_IEEE_MODE rounds to nearest
  * and keeps denormals, whatever a library built with fast-math has left behind. */
 #if defined(__x86_64__)

@@ -5,8 +5,8 @@ from libc.string cimport memcpy
 from openmp cimport omp_get_wtime
 
 from cism_core.native.attention cimport Token, attend, query_of, remember
-from cism_core.native.kernels cimport GROUP, count_of
-from cism_core.native.matmul cimport UNIT, Inputs, Matrix, finish_input, multiply, multiply_unit, read_row
+from cism_core.native.kernels cimport GROUP, UNIT, count_of
+from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, multiply_unit, read_row
 from cism_core.native.network cimport (
     ACTIVATE, ATTEND, ATTENTION_INPUT, DOWN, DOWN_INPUT, GATE_UP, HEAD, LOGIT_ROWS, MLP_INPUT, NORM, OUTPUT,
     OUTPUT_INPUT, QKV, ROTATE, SAMPLE, SITES, Layer, Network, Norm, Rope, Site, Slice, Stage,
@@ -244,8 +244,7 @@ cdef void rescore(const Network *net, int row, int thread, float *logits) noexce
     count = keep_best(units, count, RESCORED_UNITS)
     for i in range(count):
         multiply_unit(&net.multiplier, thread, &net.head, units[i].id, &net.normed, row, 1,
-                      logits + units[i].id * UNIT, 0,
-                      net.head.data + units[min(i + 1, count - 1)].id * net.head.unit_bytes)
+                      logits + units[i].id * UNIT, 0)
 
 
 cdef void observe(Worker *worker, const Place *place, Site site, const Inputs *inputs,

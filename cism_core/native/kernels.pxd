@@ -4,6 +4,8 @@ from libc.stdint cimport uint8_t, uint16_t, uint32_t
 cdef extern from "isa/tiles.h" nogil:
     enum:
         LANES "CISM_LANES"
+        UNIT "CISM_UNIT"
+        PLANES "CISM_PLANES"
         GROUP "CISM_GROUP"
         TOKEN_TILE "CISM_TOKEN_TILE"
         CISM_FP32
@@ -13,10 +15,16 @@ cdef extern from "isa/tiles.h" nogil:
         CISM_SILU
         CISM_GELU_TANH
 
-    size_t cism_scale_bytes(int format)
-    size_t cism_code_bytes(int format)
-    size_t cism_header_bytes(int format, size_t groups)
-    size_t cism_panel_bytes(int format, size_t groups)
+    size_t run_bytes "cism_run_bytes"(int format)
+    size_t scales_offset "cism_scales_offset"(int format, size_t group)
+    size_t code_offset "cism_code_offset"(int format, size_t plane_stride, size_t r, size_t row)
+
+    ctypedef struct Unit "cism_unit":
+        int format
+        int groups
+        uint8_t *scales
+        uint8_t *codes
+        size_t plane_stride
 
     ctypedef struct Group "cism_group":
         pass
@@ -33,9 +41,8 @@ cdef extern from "isa/tiles.h" nogil:
 
     ctypedef struct Tiles "cism_tiles":
         const char *name
-        void (*multiply_codes)(int format, const uint8_t *panels, int groups, const Group *inputs,
-                               int tokens, float *out, size_t out_stride,
-                               const uint8_t *upcoming) noexcept nogil
+        void (*multiply_codes)(const Unit *unit, const Group *inputs, int tokens, float *out,
+                               size_t out_stride, int ahead, int count) noexcept nogil
         void (*multiply_panels)(const Product *product, int count, int depth) noexcept nogil
         void (*mix_values)(const Product *product, int positions, int width) noexcept nogil
         void (*quantise)(const float *x, int groups, Group *out) noexcept nogil
@@ -47,9 +54,8 @@ cdef extern from "isa/tiles.h" nogil:
         float (*exponentiate)(const float *x, int count, float peak, float scale, float *out) noexcept nogil
         int (*find_above)(const float *x, int start, int count, float floor) noexcept nogil
         void (*merge_softmax)(float *whole, const float *piece, int width) noexcept nogil
-        void (*pack)(int format, const float *panel, int groups, const float *importance,
-                     uint8_t *out) noexcept nogil
-        void (*unpack)(int format, const uint8_t *panel, int groups, float *out) noexcept nogil
+        void (*pack)(const float *panels, const float *importance, const Unit *unit) noexcept nogil
+        void (*unpack)(const Unit *unit, float *panels) noexcept nogil
         uint32_t (*scan)(const uint8_t *data, size_t size) noexcept nogil
 
 

@@ -1,19 +1,12 @@
-from libc.stdint cimport uint8_t
-
-from cism_core.native.kernels cimport Group, Tiles
+from cism_core.native.arena cimport Arena
+from cism_core.native.kernels cimport Group, Tiles, Unit, run_bytes, scales_offset
 from cism_core.native.team cimport Worker
-
-cdef enum:
-    UNIT = 32  # rows in a task: two panels
 
 
 cdef struct Matrix:
-    const uint8_t *data  # NULL if the model has no such matrix
+    Unit first
+    int units  # 0 if the model has no such matrix
     const float *bias  # or NULL
-    int format
-    int units
-    int groups
-    size_t unit_bytes
 
 
 cdef struct Inputs:
@@ -32,7 +25,15 @@ cdef struct Multiplier:
 cdef void finish_input(const Tiles *tiles, const Inputs *inputs, int token) noexcept nogil
 cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *matrices, int count,
                    const Inputs *inputs, int tokens, float *out, size_t out_stride) noexcept nogil
-cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *matrix, int unit,
-                        const Inputs *inputs, int first, int tokens, float *out, size_t out_stride,
-                        const uint8_t *upcoming) noexcept nogil
+cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *matrix, int index,
+                        const Inputs *inputs, int first, int tokens, float *out,
+                        size_t out_stride) noexcept nogil
 cdef void read_row(const Matrix *matrix, int row, float *out) noexcept nogil
+cdef Matrix borrow_matrix(Arena arena, object packed, int rows, int columns) except *
+
+
+cdef inline Unit unit_of(const Matrix *matrix, size_t index) noexcept nogil:
+    cdef Unit unit = matrix.first
+    unit.scales += index * scales_offset(unit.format, unit.groups)
+    unit.codes += index * unit.groups * run_bytes(unit.format)
+    return unit

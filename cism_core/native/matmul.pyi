@@ -1,1 +1,7 @@
-"""Matrix products. They have no Python names: the forward pass cimports them."""
+from cism_core.models.precisions import Format
+
+def packed_bytes(format: Format, rows: int, columns: int) -> tuple[int, int]:
+    """The size of a packed matrix's data, and of each of its eight planes.
+
+    Units of 32 rows are independent and lie in order, so a matrix can be packed in pieces.
+    """

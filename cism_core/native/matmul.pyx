@@ -1,9 +1,17 @@
 """Packed matrices times a batch of tokens."""
 
+from libc.stdint cimport uint8_t
+
 from cism_core.native.kernels cimport (
-    CISM_FP32, GROUP, LANES, TOKEN_TILE, Product, cism_header_bytes, count_of,
+    CISM_FP4, CISM_FP32, CISM_INT4, CISM_INT8, GROUP, LANES, PLANES, TOKEN_TILE, UNIT, Product, code_offset,
+    count_of,
 )
-from cism_core.native.team cimport prefetch, share
+from cism_core.native.team cimport share
+
+cdef enum:
+    AHEAD = 512  # bytes that prefetching runs before the reads, in each stream
+
+cdef dict FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}
 
 
 cdef struct Job:
@@ -13,6 +21,23 @@ cdef struct Job:
     int tokens
     float *out
     size_t out_stride
+
+
+def packed_bytes(str format, int rows, int columns):
+    cdef size_t units = count_of(rows, UNIT), groups = count_of(columns, GROUP)
+    return units * scales_offset(FORMATS[format], groups), units * groups * run_bytes(FORMATS[format])
+
+
+cdef Matrix borrow_matrix(Arena arena, object packed, int rows, int columns) except *:
+    """Checks that packed weights have the size of the matrix, and points at them."""
+    data_bytes, plane_bytes = packed_bytes(packed.format, rows, columns)
+    if packed.planes.shape != (PLANES, plane_bytes):
+        raise ValueError(f"the planes are not those of a {rows} by {columns} matrix")
+    cdef Unit unit = Unit(FORMATS[packed.format], count_of(columns, GROUP),
+                          <uint8_t *>arena.borrow(packed.data, "B", data_bytes, True),
+                          <uint8_t *>arena.borrow(packed.planes[0], "B", plane_bytes, True),
+                          packed.planes.strides[0])
+    return Matrix(unit, count_of(rows, UNIT), NULL)
 
 
 cdef inline Group *codes_of(const Inputs *inputs, int token) noexcept nogil:
@@ -42,73 +67,70 @@ cdef void multiply_task(void *context, int task, int thread) noexcept nogil:
     while unit >= matrix.units:
         unit -= matrix.units
         matrix += 1
-    # Matrices lie in the order of their use, so what follows a unit is what this thread wants next.
     multiply_unit(job.multiplier, thread, matrix, unit, job.inputs, 0, job.tokens, job.out + task * UNIT,
-                  job.out_stride, matrix.data + (unit + 1) * matrix.unit_bytes)
+                  job.out_stride)
 
 
-cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *matrix, int unit,
-                        const Inputs *inputs, int first, int tokens, float *out, size_t out_stride,
-                        const uint8_t *upcoming) noexcept nogil:
+cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *matrix, int index,
+                        const Inputs *inputs, int first, int tokens, float *out,
+                        size_t out_stride) noexcept nogil:
     """32 outputs for `tokens` tokens from `first`, which starts a tile unless the token is alone."""
-    cdef const uint8_t *panels = matrix.data + unit * matrix.unit_bytes
+    cdef Unit unit = unit_of(matrix, index)
     cdef int token, i
     if inputs.codes != NULL:
-        multiply_codes(multiplier.tiles, matrix, panels, codes_of(inputs, first), tokens, out, out_stride,
-                       upcoming)
+        multiply_codes(multiplier.tiles, &unit, codes_of(inputs, first), tokens, out, out_stride)
     else:
-        multiply_floats(multiplier, thread, matrix, panels, inputs, first, tokens, out, out_stride, upcoming)
+        multiply_floats(multiplier, thread, &unit, inputs, first, tokens, out, out_stride)
     if matrix.bias != NULL:
         for token in range(tokens):
             for i in range(UNIT):
-                out[token * out_stride + i] += matrix.bias[unit * UNIT + i]
+                out[token * out_stride + i] += matrix.bias[index * UNIT + i]
 
 
-cdef inline void multiply_codes(const Tiles *tiles, const Matrix *matrix, const uint8_t *panels,
-                                const Group *codes, int tokens, float *out, size_t out_stride,
-                                const uint8_t *upcoming) noexcept nogil:
-    cdef int tile, passes = count_of(tokens, TOKEN_TILE)
-    cdef size_t line, lines = matrix.unit_bytes // 64 // passes + 1
-    # Over a few passes the tile prefetches as it reads. Over many, each pass asks for a few lines.
-    cdef bint spread = lines <= 24
+cdef inline void multiply_codes(const Tiles *tiles, const Unit *unit, const Group *codes, int tokens,
+                                float *out, size_t out_stride) noexcept nogil:
+    # One pass prefetches just ahead of itself. Several take turns to prefetch the next unit.
+    cdef int tile, passes = count_of(tokens, TOKEN_TILE), turn = count_of(unit.groups, passes)
+    cdef int ahead = AHEAD // run_bytes(unit.format) if passes == 1 else unit.groups
     for tile in range(passes):
-        if spread and passes > 1:
-            for line in range(tile * lines, (tile + 1) * lines):
-                prefetch(upcoming + 64 * line)
-        tiles.multiply_codes(matrix.format, panels, matrix.groups, codes + tile * TOKEN_TILE * matrix.groups,
-                             min(TOKEN_TILE, tokens - tile * TOKEN_TILE),
-                             out + tile * TOKEN_TILE * out_stride, out_stride,
-                             upcoming if tile == passes - 1 and not spread else NULL)
+        tiles.multiply_codes(unit, codes + tile * TOKEN_TILE * unit.groups,
+                             min(TOKEN_TILE, tokens - tile * TOKEN_TILE), out + tile * TOKEN_TILE * out_stride,
+                             out_stride, ahead + tile * turn, min(turn, unit.groups - tile * turn))
 
 
-cdef inline void multiply_floats(const Multiplier *multiplier, int thread, const Matrix *matrix,
-                                 const uint8_t *panels, const Inputs *inputs, int first, int tokens,
-                                 float *out, size_t out_stride, const uint8_t *upcoming) noexcept nogil:
+cdef inline void multiply_floats(const Multiplier *multiplier, int thread, const Unit *unit,
+                                 const Inputs *inputs, int first, int tokens, float *out,
+                                 size_t out_stride) noexcept nogil:
+    cdef int depth = unit.groups * GROUP
+    cdef float *panels = <float *>unit.scales
+    if unit.format != CISM_FP32:
+        panels = multiplier.unpacked + thread * multiplier.unpacked_stride
+        multiplier.tiles.unpack(unit, panels)
     cdef const char *blocks[2]
-    cdef const char *ahead[2]
-    cdef float *unpacked
-    cdef int i, depth = matrix.groups * GROUP
+    cdef const char *upcoming[2]
+    cdef int i
     for i in range(2):
-        blocks[i] = <const char *>panels + i * matrix.unit_bytes // 2
-        ahead[i] = <const char *>upcoming + i * matrix.unit_bytes // 2
-        if matrix.format != CISM_FP32:
-            unpacked = multiplier.unpacked + thread * multiplier.unpacked_stride + i * depth * LANES
-            multiplier.tiles.unpack(matrix.format, <const uint8_t *>blocks[i], matrix.groups, unpacked)
-            blocks[i] = <const char *>unpacked
-    cdef Product product = Product(inputs.floats + first * inputs.stride, inputs.stride, tokens,
-                                   &blocks[0], &ahead[0], False, out, out_stride)
+        blocks[i] = <const char *>(panels + i * depth * LANES)
+        upcoming[i] = blocks[i] + 4 * AHEAD
+    cdef Product product = Product(inputs.floats + first * inputs.stride, inputs.stride, tokens, &blocks[0],
+                                   &upcoming[0], False, out, out_stride)
     multiplier.tiles.multiply_panels(&product, 2, depth)
 
 
 cdef void read_row(const Matrix *matrix, int row, float *out) noexcept nogil:
     """One row of an fp32 or int8 matrix, with its padding."""
-    cdef const uint8_t *panel = matrix.data + row // LANES * (matrix.unit_bytes // 2)
-    cdef const uint8_t *codes = panel + cism_header_bytes(matrix.format, matrix.groups)
-    cdef int k, lane = row % LANES
+    cdef Unit unit = unit_of(matrix, row // UNIT)
+    cdef int k, group, depth = unit.groups * GROUP
+    cdef const float *floats = <float *>unit.scales
+    cdef const uint8_t *codes
     cdef float scale
-    for k in range(matrix.groups * GROUP):
-        if matrix.format == CISM_FP32:
-            out[k] = (<const float *>panel)[k * LANES + lane]
-        else:
-            scale = (<const float *>panel)[lane] * panel[64 + k // GROUP * LANES + lane]
-            out[k] = (codes[k // 4 * 64 + 4 * lane + k % 4] - 128) * scale
+    row %= UNIT
+    if unit.format == CISM_FP32:
+        for k in range(depth):
+            out[k] = floats[(row // LANES * depth + k) * LANES + row % LANES]
+        return
+    for group in range(unit.groups):
+        scale = floats[row] * unit.scales[scales_offset(CISM_INT8, group) + row]
+        for k in range(GROUP):
+            codes = unit.codes + group * run_bytes(CISM_INT8) + code_offset(CISM_INT8, unit.plane_stride, k // 4, row)
+            out[group * GROUP + k] = (codes[k % 4] - 128) * scale

@@ -1,15 +1,11 @@
 """Turns an architecture and its packed weights into the structs and buffers of the forward pass."""
 
-from libc.stdint cimport uint8_t
-
 from cism_core.native.attention cimport attention_scratch, prepare_attention
 from cism_core.native.kernels cimport (
-    CISM_FP32, CISM_GELU_TANH, CISM_INT8, CISM_SILU, GROUP, Group, cism_panel_bytes, count_of, round_up,
+    CISM_FP32, CISM_GELU_TANH, CISM_INT8, CISM_SILU, GROUP, UNIT, Group, Unit, count_of, round_up,
 )
-from cism_core.native.matmul cimport UNIT
+from cism_core.native.matmul cimport borrow_matrix
 from cism_core.native.sampler cimport prepare_scratch
-
-from cism_core.native.packing import FORMATS
 
 
 cdef class Reader:
@@ -32,14 +28,10 @@ cdef class Reader:
         return Norm(self.vector(name, size), self.vector(name + ".bias", size))
 
     cdef Matrix matrix(self, str name, int rows, int columns, bint required=True) except *:
-        cdef Matrix matrix = Matrix(NULL, NULL, CISM_FP32, 0, count_of(columns, GROUP), 0)
+        cdef Matrix matrix = Matrix(Unit(CISM_FP32, 0, NULL, NULL, 0), 0, NULL)
         self.require(name, required)
         if name in self.weights:
-            matrix.format = FORMATS[self.weights[name].format]
-            matrix.units = count_of(rows, UNIT)
-            matrix.unit_bytes = 2 * cism_panel_bytes(matrix.format, matrix.groups)
-            matrix.data = <uint8_t *>self.arena.borrow(self.weights[name].data, "B",
-                                                       matrix.units * matrix.unit_bytes)
+            matrix = borrow_matrix(self.arena, self.weights[name], rows, columns)
             matrix.bias = self.vector(name + ".bias", rows)
         return matrix
 
@@ -81,7 +73,7 @@ cdef void build_network(Network *network, Arena arena, object architecture, obje
 
     network.embedding = reader.matrix("embedding", vocab, hidden)
     network.position_embedding = reader.matrix("position_embedding", architecture.max_context, hidden, False)
-    if not {network.embedding.format, network.position_embedding.format} <= {CISM_FP32, CISM_INT8}:
+    if not {network.embedding.first.format, network.position_embedding.first.format} <= {CISM_FP32, CISM_INT8}:
         raise ValueError("embeddings must be fp32 or int8")
     network.head = reader.matrix("head" if "head" in weights else "embedding", vocab, hidden)
     network.screen = reader.matrix("screen", vocab, hidden, False)

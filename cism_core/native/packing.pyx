@@ -5,12 +5,10 @@ from libc.string cimport memset
 
 from cism_core.native.arena cimport Arena
 from cism_core.native.kernels cimport (
-    CISM_FP4, CISM_FP32, CISM_INT4, CISM_INT8, GROUP, LANES, Tiles, cism_panel_bytes, count_of, find_tiles,
+    CISM_FP32, GROUP, LANES, UNIT, Tiles, Unit, count_of, find_tiles, round_up,
 )
-from cism_core.native.matmul cimport UNIT
+from cism_core.native.matmul cimport Matrix, borrow_matrix, unit_of
 from cism_core.native.team cimport Worker, run_team, share
-
-FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}
 
 cdef enum:
     SCAN_BYTES = 1 << 20
@@ -18,13 +16,12 @@ cdef enum:
 
 cdef struct Packing:
     const Tiles *tiles
-    int format
+    Matrix out
     const float *weights  # (rows, columns)
     int rows
     int columns
     const float *importance  # (groups * 32,)
-    float *panels  # (threads, groups * 32, 16)
-    uint8_t *out
+    float *panels  # (threads, 2, groups * 32, 16)
 
 
 cdef struct Scan:
@@ -34,44 +31,37 @@ cdef struct Scan:
     uint32_t *seen  # (threads,)
 
 
-def packed_bytes(str format, int rows, int columns):
-    return 2 * count_of(rows, UNIT) * cism_panel_bytes(FORMATS[format], count_of(columns, GROUP))
-
-
-def pack(const float[:, ::1] weights, str format, const float[::1] importance, uint8_t[::1] out, str kernel,
-         int threads):
+def pack(const float[:, ::1] weights, const float[::1] importance, out, str kernel, int threads):
     cdef int k, rows = weights.shape[0], columns = weights.shape[1]
-    if out.shape[0] != packed_bytes(format, rows, columns):
-        raise ValueError("the output is not the size of the packed matrix")
     if importance is not None and importance.shape[0] != columns:
         raise ValueError("there must be one importance for each column")
     cdef Arena arena = Arena()
-    cdef size_t depth = count_of(columns, GROUP) * GROUP
+    cdef size_t depth = round_up(columns, GROUP)
     cdef float *padded = <float *>arena.zeros(depth, sizeof(float))
     for k in range(columns):
         padded[k] = 1 if importance is None else importance[k]
-    cdef Packing job = Packing(find_tiles(kernel), FORMATS[format], &weights[0, 0], rows, columns, padded,
-                               <float *>arena.zeros(threads * depth * LANES, sizeof(float)), &out[0])
+    cdef Packing job = Packing(find_tiles(kernel), borrow_matrix(arena, out, rows, columns), &weights[0, 0],
+                               rows, columns, padded, <float *>arena.zeros(threads * depth * UNIT, sizeof(float)))
     with nogil:
         run_team(threads, pack_program, &job)
 
 
 cdef void pack_program(void *context, Worker *worker) noexcept nogil:
-    share(worker, 2 * count_of((<Packing *>context).rows, UNIT), pack_panel, context)
+    share(worker, (<Packing *>context).out.units, pack_unit, context)
 
 
-cdef void pack_panel(void *context, int task, int thread) noexcept nogil:
+cdef void pack_unit(void *context, int task, int thread) noexcept nogil:
     cdef const Packing *job = <Packing *>context
-    cdef int lane, k, groups = count_of(job.columns, GROUP)
-    cdef uint8_t *out = job.out + task * cism_panel_bytes(job.format, groups)
-    cdef float *panel = <float *>out if job.format == CISM_FP32 else job.panels + thread * groups * GROUP * LANES
-    cdef const float *rows = job.weights + <size_t>task * LANES * job.columns
-    memset(panel, 0, cism_panel_bytes(CISM_FP32, groups))
+    cdef Unit unit = unit_of(&job.out, task)
+    cdef int row, k, depth = unit.groups * GROUP
+    cdef float *panels = <float *>unit.scales if unit.format == CISM_FP32 else job.panels + thread * depth * UNIT
+    cdef const float *rows = job.weights + <size_t>task * UNIT * job.columns
+    memset(panels, 0, depth * UNIT * sizeof(float))
     for k in range(job.columns):
-        for lane in range(min(LANES, job.rows - task * LANES)):
-            panel[k * LANES + lane] = rows[lane * job.columns + k]
-    if job.format != CISM_FP32:
-        job.tiles.pack(job.format, panel, groups, job.importance, out)
+        for row in range(min(UNIT, job.rows - task * UNIT)):
+            panels[(row // LANES * depth + k) * LANES + row % LANES] = rows[row * job.columns + k]
+    if unit.format != CISM_FP32:
+        job.tiles.pack(panels, job.importance, &unit)
 
 
 def scan(const uint8_t[::1] data, str kernel, int threads):

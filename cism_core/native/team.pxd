@@ -1,10 +1,6 @@
 from libc.stdint cimport int64_t
 
 
-cdef extern from "cpu.h" nogil:
-    void prefetch "cism_prefetch"(const void *address)
-
-
 cdef struct Counter:
     int64_t value
     char padding[120]  # keeps counters out of each other's cache lines, which are fetched in pairs

@@ -22,12 +22,12 @@ INLINE __m256i add_products(__m256i sum, int first, words nibbles, const int8_t 
 
 /* Whole bytes would saturate maddubs, so each nibble gets a sum of its own. That fits in 16 bits for a
  * group: at most 16 * 15 * 127, or 8 * 24 * 127 for E2M1. */
-INLINE void group_products(int tokens, int format, const uint8_t *const *codes, const cism_group *inputs,
-                           floats x[CODE_PARTS][CODE_TOKENS]) {
+INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
+                           const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     __m256i lows[CODE_TOKENS] = {{0}}, highs[CODE_TOKENS] = {{0}};
     const int registers = format == CISM_INT8 ? 8 : 4;
     UNROLL for (int r = 0; r < registers; r++) {
-        const words both = (words)load(codes[0] + 64 * r);
+        const words both = (words)load(codes + cism_code_offset(format, plane_stride, r, 0));
         words low = both & 0x0F0F0F0F, high = (both >> 4) & 0x0F0F0F0F;
         if (format == CISM_FP4) {
             low = look_up_fp4(low);

@@ -1,52 +1,57 @@
 /* Quantised weights times quantised activations, around an instruction set's integer product.
  *
- * The instruction set defines CODE_PARTS and CODE_TOKENS, the registers of rows and the tokens that
- * it takes at once, and group_products: x[part][token] = (float)dot * scale for one group. */
+ * The instruction set defines CODE_PARTS and CODE_TOKENS, the registers of rows and the tokens that it
+ * takes at once, and group_products: x[part][token] = (float)dot * scale for one group. */
 
-INLINE void code_tile(int tokens, int format, int first_part, const uint8_t *panels, int groups,
-                      const cism_group *inputs, float *out, size_t out_stride, const uint8_t *upcoming) {
-    const size_t panel_bytes = cism_panel_bytes(format, groups);
-    const uint8_t *row_scales[CODE_PARTS], *scales[CODE_PARTS], *codes[CODE_PARTS];
-    floats sums[CODE_PARTS][CODE_TOKENS];
+enum { UNIT_PARTS = CISM_UNIT / WIDTH };
+
+/* Adds one group of CODE_PARTS registers of rows to their sums, as cism_group lays down. */
+INLINE void add_group(int tokens, int format, const uint8_t *scales, const uint8_t *codes, size_t plane_stride,
+                      const cism_group *inputs, floats (*sums)[UNIT_PARTS], int part) {
+    floats x[CODE_PARTS][CODE_TOKENS];
+    group_products(tokens, format, codes + cism_code_offset(format, plane_stride, 0, part * WIDTH), plane_stride,
+                   inputs, x);
     UNROLL for (int p = 0; p < CODE_PARTS; p++) {
-        const uint8_t *panel = panels + (first_part + p) / PARTS * panel_bytes;
-        const int lane = (first_part + p) % PARTS * WIDTH;
-        row_scales[p] = panel + 4 * lane;
-        scales[p] = panel + 64 + lane;
-        codes[p] = panel + cism_header_bytes(format, groups) + 4 * lane;
-        UNROLL for (int t = 0; t < tokens; t++) sums[p][t] = splat(0);
-    }
-    for (int g = 0; g < groups; g++, inputs += CISM_TOKEN_TILE) {
-        if (upcoming) {
-            /* Each pass over the two panels prefetches its own share of the next two. */
-            UNROLL for (int p = 0; p < CODE_PARTS; p++)
-                if ((first_part + p) % PARTS == 0)
-                    prefetch_group(format, upcoming + (first_part + p) / PARTS * panel_bytes, g);
-        }
-        floats x[CODE_PARTS][CODE_TOKENS];
-        group_products(tokens, format, codes, inputs, x);
-        UNROLL for (int p = 0; p < CODE_PARTS; p++) {
-            UNROLL for (int t = 0; t < tokens; t++)
-                sums[p][t] = add_group(format, sums[p][t], x[p][t], scales[p], inputs + t);
-            scales[p] += cism_scale_bytes(format);
-            codes[p] += cism_code_bytes(format);
+        const uint8_t *own = scales + (part + p) * WIDTH;
+        const floats scale = load_bytes(own);
+        floats zero = format == CISM_INT8 ? splat(0) : load_bytes(own + CISM_UNIT);
+        if (format == CISM_FP4) zero += zero;
+        UNROLL for (int t = 0; t < tokens; t++) {
+            if (format != CISM_INT8) x[p][t] = fused(zero, splat(inputs[t].offset), x[p][t]);
+            sums[t][part + p] = fused(x[p][t], scale, sums[t][part + p]);
         }
     }
-    UNROLL for (int p = 0; p < CODE_PARTS; p++)
-        UNROLL for (int t = 0; t < tokens; t++)
-            store(out + t * out_stride + (first_part + p) * WIDTH, sums[p][t] * load(row_scales[p]));
 }
 
-INLINE void code_tiles(int format, const uint8_t *panels, int groups, const cism_group *inputs, int tokens,
-                       float *out, size_t out_stride, const uint8_t *upcoming) {
-    for (int part = 0; part < 2 * PARTS; part += CODE_PARTS)
-        for (int t = 0; t < tokens; t += CODE_TOKENS) {
-            WITH_COUNT(tokens - t, CODE_TOKENS, code_tile, format, part, panels, groups, inputs + t,
-                       out + t * out_stride, out_stride, t ? NULL : upcoming);
+INLINE void code_tile(int tokens, int format, const cism_unit *unit, const cism_group *inputs, float *out,
+                      size_t out_stride, int ahead, int count) {
+    const size_t run = cism_run_bytes(format), plane_stride = unit->plane_stride;
+    floats sums[CISM_TOKEN_TILE][UNIT_PARTS];
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int p = 0; p < UNIT_PARTS; p++) sums[t][p] = splat(0);
+    for (int g = 0; g < unit->groups; g++, inputs += CISM_TOKEN_TILE) {
+        const uint8_t *scales = unit->scales + cism_scales_offset(format, g), *codes = unit->codes + g * run;
+        if (g < count) {
+            prefetch(unit->scales + cism_scales_offset(format, g + ahead));
+            UNROLL for (size_t line = 0; line < CISM_PLANES * run / 64; line++)
+                prefetch(codes + ahead * run + line % CISM_PLANES * plane_stride + line / CISM_PLANES * 64);
         }
+        _Pragma("GCC unroll 1") for (int part = 0; part < UNIT_PARTS; part += CODE_PARTS)
+            UNROLL for (int t = 0; t < tokens; t += CODE_TOKENS)
+                add_group(tokens - t < CODE_TOKENS ? tokens - t : CODE_TOKENS, format, scales, codes, plane_stride,
+                          inputs + t, sums + t, part);
+    }
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int p = 0; p < UNIT_PARTS; p++)
+            store(out + t * out_stride + p * WIDTH, sums[t][p] * load(unit->scales + 4 * p * WIDTH));
 }
 
-TILE void multiply_codes(int format, const uint8_t *panels, int groups, const cism_group *inputs, int tokens,
-                         float *out, size_t out_stride, const uint8_t *upcoming) {
-    WITH_FORMAT(format, code_tiles, panels, groups, inputs, tokens, out, out_stride, upcoming);
+INLINE void code_tiles(int format, const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
+                       size_t out_stride, int ahead, int count) {
+    WITH_COUNT(tokens, CISM_TOKEN_TILE, code_tile, format, unit, inputs, out, out_stride, ahead, count);
+}
+
+TILE void multiply_codes(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
+                         size_t out_stride, int ahead, int count) {
+    WITH_FORMAT(unit->format, code_tiles, unit, inputs, tokens, out, out_stride, ahead, count);
 }

@@ -40,23 +40,24 @@ INLINE void store_bytes(void *to, ints x) {
 }
 
 /* Register r of a group's weights as signed bytes, which is what sdot takes. */
-INLINE int8x16_t signed_weights(int format, const uint8_t *codes, int r) {
-    if (format == CISM_INT8) return (int8x16_t)(vld1q_u8(codes + 64 * r) ^ 0x80);
-    const uint8x16_t both = vld1q_u8(codes + 64 * (r % 4)), nibbles = r < 4 ? both & 15 : both >> 4;
+INLINE int8x16_t signed_weights(int format, const uint8_t *codes, size_t plane_stride, int r) {
+    codes += cism_code_offset(format, plane_stride, format == CISM_INT8 ? r : r % 4, 0);
+    if (format == CISM_INT8) return (int8x16_t)(vld1q_u8(codes) ^ 0x80);
+    const uint8x16_t nibbles = r < 4 ? vld1q_u8(codes) & 15 : vld1q_u8(codes) >> 4;
     return (int8x16_t)(format == CISM_FP4 ? vqtbl1q_u8(vld1q_u8(CISM_FP4_LEVELS), nibbles) : nibbles);
 }
 
-INLINE void group_products(int tokens, int format, const uint8_t *const *codes, const cism_group *inputs,
-                           floats x[CODE_PARTS][CODE_TOKENS]) {
+INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
+                           const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     UNROLL for (int p = 0; p < CODE_PARTS; p++)
         UNROLL for (int t = 0; t < tokens; t++) {
             int32x4_t dot = vdupq_n_s32(0);
             UNROLL for (int r = 0; r < 8; r += 4) {
                 const int8x16_t sixteen = vld1q_s8(inputs[t].codes + 4 * r);
-                dot = vdotq_laneq_s32(dot, signed_weights(format, codes[p], r), sixteen, 0);
-                dot = vdotq_laneq_s32(dot, signed_weights(format, codes[p], r + 1), sixteen, 1);
-                dot = vdotq_laneq_s32(dot, signed_weights(format, codes[p], r + 2), sixteen, 2);
-                dot = vdotq_laneq_s32(dot, signed_weights(format, codes[p], r + 3), sixteen, 3);
+                dot = vdotq_laneq_s32(dot, signed_weights(format, codes + 16 * p, plane_stride, r), sixteen, 0);
+                dot = vdotq_laneq_s32(dot, signed_weights(format, codes + 16 * p, plane_stride, r + 1), sixteen, 1);
+                dot = vdotq_laneq_s32(dot, signed_weights(format, codes + 16 * p, plane_stride, r + 2), sixteen, 2);
+                dot = vdotq_laneq_s32(dot, signed_weights(format, codes + 16 * p, plane_stride, r + 3), sixteen, 3);
             }
             x[p][t] = vcvtq_f32_s32(dot) * inputs[t].scale;
         }

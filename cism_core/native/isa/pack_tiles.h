@@ -113,59 +113,63 @@ INLINE int code_register(int format, int k) { return (format == CISM_INT8 ? k : 
 
 INLINE int code_shift(int format, int k) { return k % 4 * 8 + (format == CISM_INT8 ? 0 : k / 16 * 4); }
 
-INLINE void load_group(const float *panel, int group, floats times, floats *weights) {
-    for (int k = 0; k < CISM_GROUP; k++) weights[k] = load(panel + (group * CISM_GROUP + k) * CISM_LANES) * times;
+INLINE size_t panel_index(const cism_unit *unit, int row, int group, int k) {
+    return ((size_t)(row / CISM_LANES * unit->groups + group) * CISM_GROUP + k) * CISM_LANES + row % CISM_LANES;
 }
 
-INLINE void pack_panel(int format, const float *panel, int groups, const float *importance, uint8_t *out) {
-    memset(out, 0, cism_header_bytes(format, groups));
-    for (int lane = 0; lane < CISM_LANES; lane += WIDTH) {
+INLINE uint8_t *code_address(int format, const cism_unit *unit, int row, int group, int r) {
+    return unit->codes + group * cism_run_bytes(format) + cism_code_offset(format, unit->plane_stride, r, row);
+}
+
+INLINE void pack_unit(int format, const float *panels, const float *importance, const cism_unit *unit) {
+    for (int row = 0; row < CISM_UNIT; row += WIDTH) {
         floats weights[CISM_GROUP], low, widest = splat(0);
-        for (int g = 0; g < groups; g++) {
-            load_group(panel + lane, g, splat(1), weights);
+        for (int g = 0; g < unit->groups; g++) {
+            for (int k = 0; k < CISM_GROUP; k++) weights[k] = load(panels + panel_index(unit, row, g, k));
             widest = larger(spanning_scale(format, weights, &low), widest);
         }
         const floats row_scale = widest / 250; /* leaves the widest group a little room to grow */
         const floats inverse = choose(row_scale > 1e-30f, 1 / row_scale, splat(0));
-        store(out + 4 * lane, row_scale);
-        for (int g = 0; g < groups; g++) {
-            load_group(panel + lane, g, inverse, weights);
+        store(unit->scales + 4 * row, row_scale);
+        for (int g = 0; g < unit->groups; g++) {
+            for (int k = 0; k < CISM_GROUP; k++) weights[k] = load(panels + panel_index(unit, row, g, k)) * inverse;
             const fit best = fit_group(format, weights, importance + g * CISM_GROUP);
-            uint8_t *scales = out + 64 + g * cism_scale_bytes(format) + lane;
+            uint8_t *scales = unit->scales + cism_scales_offset(format, g) + row;
             store_bytes(scales, to_ints(best.scale));
-            if (format != CISM_INT8) store_bytes(scales + CISM_LANES, to_ints(best.zero));
+            if (format != CISM_INT8) store_bytes(scales + CISM_UNIT, to_ints(best.zero));
             words registers[8] = {{0}};
             for (int k = 0; k < CISM_GROUP; k++) {
                 const floats exact = weights[k] * (1 / best.scale) + best.zero * zero_unit(format);
                 registers[code_register(format, k)] |= level_code(format, nearest_level(format, exact))
                                                        << code_shift(format, k);
             }
-            uint8_t *codes = out + cism_header_bytes(format, groups) + g * cism_code_bytes(format) + 4 * lane;
-            for (size_t r = 0; r < cism_code_bytes(format) / 64; r++) store(codes + 64 * r, (floats)registers[r]);
+            for (int r = 0; r < (format == CISM_INT8 ? 8 : 4); r++)
+                store(code_address(format, unit, row, g, r), (floats)registers[r]);
         }
     }
 }
 
-INLINE void unpack_panel(int format, const uint8_t *panel, int groups, float *out) {
-    for (int g = 0; g < groups; g++)
-        for (int lane = 0; lane < CISM_LANES; lane += WIDTH) {
-            const uint8_t *scales = panel + 64 + g * cism_scale_bytes(format) + lane;
-            const uint8_t *codes = panel + cism_header_bytes(format, groups) + g * cism_code_bytes(format);
-            const floats scale = load(panel + 4 * lane) * load_bytes(scales);
+INLINE void unpack_unit(int format, const cism_unit *unit, float *panels) {
+    for (int g = 0; g < unit->groups; g++)
+        for (int row = 0; row < CISM_UNIT; row += WIDTH) {
+            const uint8_t *scales = unit->scales + cism_scales_offset(format, g) + row;
+            const floats scale = load(unit->scales + 4 * row) * load_bytes(scales);
             const floats origin =
-                format == CISM_INT8 ? splat(128) : load_bytes(scales + CISM_LANES) * zero_unit(format);
+                format == CISM_INT8 ? splat(128) : load_bytes(scales + CISM_UNIT) * zero_unit(format);
             _Pragma("GCC unroll 32") for (int k = 0; k < CISM_GROUP; k++) {
-                const words all = (words)load(codes + 64 * code_register(format, k) + 4 * lane);
+                const words all = (words)load(code_address(format, unit, row, g, code_register(format, k)));
                 const words code = (all >> code_shift(format, k)) & (format == CISM_INT8 ? 255u : 15u);
-                store(out + (g * CISM_GROUP + k) * CISM_LANES + lane, (code_level(format, code) - origin) * scale);
+                store(panels + panel_index(unit, row, g, k), (code_level(format, code) - origin) * scale);
             }
         }
 }
 
-TILE void pack(int format, const float *panel, int groups, const float *importance, uint8_t *out) {
-    WITH_FORMAT(format, pack_panel, panel, groups, importance, out);
+TILE void pack(const float *panels, const float *importance, const cism_unit *unit) {
+    const cism_unit own = *unit; /* a copy that the stores cannot alias */
+    WITH_FORMAT(own.format, pack_unit, panels, importance, &own);
 }
 
-TILE void unpack(int format, const uint8_t *panel, int groups, float *out) {
-    WITH_FORMAT(format, unpack_panel, panel, groups, out);
+TILE void unpack(const cism_unit *unit, float *panels) {
+    const cism_unit own = *unit;
+    WITH_FORMAT(own.format, unpack_unit, &own, panels);
 }

@@ -41,16 +41,16 @@ INLINE void store_bytes(void *to, ints x) {
     for (int i = 0; i < WIDTH; i++) ((uint8_t *)to)[i] = (uint8_t)x[i];
 }
 
-INLINE void group_products(int tokens, int format, const uint8_t *const *codes, const cism_group *inputs,
-                           floats x[CODE_PARTS][CODE_TOKENS]) {
+static void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
+                           const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     (void)tokens;
     int32_t products[4 * WIDTH] = {0}; /* [lane][column % 4], as the codes lie, so that it vectorises */
     for (int r = 0; r < 8; r++) {
         int8_t repeated[4 * WIDTH];
         store(repeated, (floats)((ints){0} + load_int(inputs->codes + 4 * r)));
+        const uint8_t *bytes = codes + cism_code_offset(format, plane_stride, format == CISM_INT8 ? r : r % 4, 0);
         _Pragma("GCC unroll 1") for (int i = 0; i < 4 * WIDTH; i++) {
-            int weight = format == CISM_INT8 ? codes[0][64 * r + i] - 128
-                                             : codes[0][64 * (r % 4) + i] >> (r / 4 * 4) & 15;
+            int weight = format == CISM_INT8 ? bytes[i] - 128 : bytes[i] >> (r / 4 * 4) & 15;
             if (format == CISM_FP4) weight = CISM_FP4_LEVELS[weight];
             products[i] += (int16_t)(weight * repeated[i]);
         }

@@ -10,38 +10,52 @@
 
 enum {
     CISM_LANES = 16,     /* rows in a panel, and positions in a KV block */
+    CISM_UNIT = 32,      /* rows of a matrix that a tile takes at once */
+    CISM_PLANES = 8,     /* streams that a unit's codes are dealt into */
     CISM_GROUP = 32,     /* inputs that share a scale */
     CISM_TOKEN_TILE = 8, /* tokens whose groups are interleaved, and the most that a tile takes */
 };
 
-/* A matrix is a run of panels of 16 rows. Rows and columns are padded with zeros to multiples of 32.
+/* A matrix is a run of units of 32 rows. Rows and columns are padded with zeros to multiples of 32.
  *
- * CISM_FP32  float[columns][16]
- * the others float row_scale[16]
- *            for each group: uint8 scale[16], then at 4 bits uint8 zero[16]; all padded to 64 bytes
- *            for each group: uint8 codes[8 or 4][16 rows][4 columns]
+ * A CISM_FP32 unit is two panels, each float[columns][16].
  *
- * At 4 bits, the low nibbles hold columns 0 to 15 of the group and the high nibbles 16 to 31.
- * A weight is row_scale * scale * value, where value is
+ * A quantised unit has scales: float row_scale[32], and for each group uint8 scale[32] and, at 4 bits,
+ * uint8 zero[32]. And it has codes: for each group, uint8[8 or 4 registers][32 rows][4 columns]. At 4 bits
+ * the low nibbles hold columns 0 to 15 of the group, and the high nibbles 16 to 31. A weight is
+ * row_scale * scale * value, where value is
  *   CISM_INT8  code - 128
  *   CISM_INT4  code - zero / 16
- *   CISM_FP4   CISM_FP4_LEVELS[code] - zero / 8 */
+ *   CISM_FP4   CISM_FP4_LEVELS[code] - zero / 8
+ *
+ * A group's codes are cut into eight runs, each appended to a plane of its own, far from the others.
+ * A core reads eight streams about a quarter faster than one or two. */
 enum { CISM_FP32, CISM_INT8, CISM_INT4, CISM_FP4 };
+
+typedef struct {
+    int format;
+    int groups;
+    uint8_t *scales; /* for CISM_FP32, the panels */
+    uint8_t *codes;  /* in the first plane */
+    size_t plane_stride;
+} cism_unit;
 
 /* 12 + twice the E2M1 value: whole and unsigned, so that the integer instructions take it. */
 static const uint8_t CISM_FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-static inline size_t cism_scale_bytes(int format) { return format == CISM_INT8 ? 16 : 32; }
+/* Bytes that one group takes in a plane. */
+static inline size_t cism_run_bytes(int format) { return format == CISM_FP32 ? 0 : format == CISM_INT8 ? 128 : 64; }
 
-static inline size_t cism_code_bytes(int format) { return format == CISM_INT8 ? 512 : 256; }
-
-static inline size_t cism_header_bytes(int format, size_t groups) {
-    return 64 + (groups * cism_scale_bytes(format) + 63) / 64 * 64;
+/* Where a group's scale bytes start. With the count of groups, the size of the unit's scales or panels. */
+static inline size_t cism_scales_offset(int format, size_t group) {
+    if (format == CISM_FP32) return group * CISM_GROUP * CISM_UNIT * sizeof(float);
+    return CISM_UNIT * (sizeof(float) + group * (format == CISM_INT8 ? 1 : 2));
 }
 
-static inline size_t cism_panel_bytes(int format, size_t groups) {
-    if (format == CISM_FP32) return groups * CISM_GROUP * CISM_LANES * sizeof(float);
-    return cism_header_bytes(format, groups) + groups * cism_code_bytes(format);
+/* Where a row's four bytes of register r lie, from the group's run in the first plane. */
+static inline size_t cism_code_offset(int format, size_t plane_stride, size_t r, size_t row) {
+    if (format == CISM_INT8) return r * plane_stride + 4 * row;
+    return (2 * r + row / 16) * plane_stride + 4 * (row % 16);
 }
 
 /* Adding this to a float rounds it to a whole number, which the low bits then hold. */
@@ -81,9 +95,9 @@ typedef struct {
 typedef struct {
     const char *name;
 
-    /* Two panels times 1 to 8 tokens: out[token][32]. Prefetches the two panels at `upcoming`, if any. */
-    void (*multiply_codes)(int format, const uint8_t *panels, int groups, const cism_group *inputs, int tokens,
-                           float *out, size_t out_stride, const uint8_t *upcoming);
+    /* A unit times 1 to 8 tokens: out[token][32]. Meanwhile prefetches `count` groups, from `ahead` on. */
+    void (*multiply_codes)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
+                           size_t out_stride, int ahead, int count);
     /* out[row][16 * block + lane] = sum over k < depth of inputs[row][k] * blocks[block][k][lane] */
     void (*multiply_panels)(const cism_product *product, int count, int depth);
     /* out[row][column] = sum over p < positions of inputs[row][p] * blocks[p / 16][p % 16][column] */
@@ -100,9 +114,9 @@ typedef struct {
     /* A softmax in progress is float[16 + width]: its peak, its sum, and from 16 on its weighted values. */
     void (*merge_softmax)(float *whole, const float *piece, int width);
 
-    /* Between a CISM_FP32 panel and a quantised one. `importance` weighs each column's squared error. */
-    void (*pack)(int format, const float *panel, int groups, const float *importance, uint8_t *out);
-    void (*unpack)(int format, const uint8_t *panel, int groups, float *out);
+    /* Between two CISM_FP32 panels and a quantised unit. `importance` weighs each column's squared error. */
+    void (*pack)(const float *panels, const float *importance, const cism_unit *unit);
+    void (*unpack)(const cism_unit *unit, float *panels);
     uint32_t (*scan)(const uint8_t *data, size_t bytes); /* reads as fast as it can; gives an xor of it */
 } cism_tiles;
 

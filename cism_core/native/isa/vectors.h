@@ -56,23 +56,7 @@ INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 
 INLINE ints to_ints(floats x) { return __builtin_convertvector(x, ints); }
 
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
-
-/* Prefetches the share of a panel that one group stands for, with a line to spare for the header. */
-INLINE void prefetch_group(int format, const uint8_t *panel, int group) {
-    const size_t codes = cism_code_bytes(format);
-    const uint8_t *from = panel + group * (codes + cism_scale_bytes(format));
-    UNROLL for (size_t line = 0; line <= codes; line += 64) prefetch(from + line);
-}
-
-/* Adds one group's x (see cism_group) to the sum. `scales` points at these lanes' scale bytes. */
-INLINE floats add_group(int format, floats sum, floats x, const uint8_t *scales, const cism_group *input) {
-    if (format != CISM_INT8) {
-        floats zero = load_bytes(scales + CISM_LANES);
-        x = fused(format == CISM_FP4 ? zero + zero : zero, splat(input->offset), x);
-    }
-    return fused(x, load_bytes(scales), sum);
-}
+INLINE void prefetch(const void *address) { __builtin_prefetch(address); }
 
 /* Calls `tile` with its first argument a constant, so that each value gets loops and registers of its own. */
 #define WITH_FORMAT(format, tile, ...)                          \

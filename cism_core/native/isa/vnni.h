@@ -1,7 +1,7 @@
 /* The integer product for both widths of VNNI, over dot_bytes and look_up_fp4. */
 
-INLINE void group_products(int tokens, int format, const uint8_t *const *codes, const cism_group *inputs,
-                           floats x[CODE_PARTS][CODE_TOKENS]) {
+INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
+                           const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     ints dots[CODE_PARTS][CODE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int p = 0; p < CODE_PARTS; p++)
@@ -9,7 +9,8 @@ INLINE void group_products(int tokens, int format, const uint8_t *const *codes, 
     UNROLL for (int r = 0; r < 8; r++) {
         words weights[CODE_PARTS];
         UNROLL for (int p = 0; p < CODE_PARTS; p++) {
-            weights[p] = (words)load(codes[p] + 64 * (format == CISM_INT8 ? r : r % 4));
+            const int held_in = format == CISM_INT8 ? r : r % 4;
+            weights[p] = (words)load(codes + cism_code_offset(format, plane_stride, held_in, p * WIDTH));
             if (format != CISM_INT8) weights[p] = (weights[p] >> (r / 4 * 4)) & 0x0F0F0F0F;
             if (format == CISM_FP4) weights[p] = look_up_fp4(weights[p]);
         }
