@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from cism_core.errors import CismError, GenerationError, QueueTimeoutError
+from cism_core.generation.drafts import paying_lengths
 from cism_core.generation.generation import Generation
 from cism_core.model import Model
 from cism_core.request import FinishReason, Output, Request, Usage
@@ -184,10 +185,12 @@ class Batch:
 
     def _compute(self, step: Step) -> None:
         rows = sum(slot.end - slot.start for slot in step.slots)
+        offers = [slot.sequence.offer(slot.room) for slot in step.slots]
+        lengths = paying_lengths(offers, rows) if any(offers) else [0] * len(offers)
         chunks: dict[Generation, Chunk] = {}
-        for slot in step.slots:
+        for slot, paying in zip(step.slots, lengths, strict=True):
             try:
-                chunks[slot.sequence] = slot.sequence.chunk(slot, rows)
+                chunks[slot.sequence] = slot.sequence.chunk(slot, paying)
             except Exception as error:  # noqa: BLE001
                 slot.sequence.error = _failure(error)
         for (generation, chunk), answers in zip(

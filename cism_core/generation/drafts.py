@@ -1,13 +1,47 @@
 """Guesses the next tokens by finding the latest ones earlier in the sequence."""
 
 from array import array
+from collections.abc import Sequence
 
 LONGEST_KEY = 3  # tokens
 # The chance that a guess is right, by how many tokens before it match. Each sequence learns its own.
 PRIOR_CHANCE = (0.0, 0.1, 0.25, 0.4, 0.55, 0.65, 0.75, 0.8, 0.9)
 LEARNING_RATE = 1 / 12
-# A step takes about as long as this many rows, plus its own rows: the weights are read once for all.
-STEP_OVERHEAD_ROWS = 4.0
+
+# What rows cost, where a step of one row costs 1. Those in the first tile hide behind reading the weights.
+TILE_ROWS = 8
+ROW_COST = 0.06
+TILE_COST = 0.35
+
+
+def paying_lengths(chances: Sequence[Sequence[float]], rows: int) -> list[int]:
+    """How much of each draft to check, in a step that has `rows` anyway.
+
+    `chances` has, for each token of each draft, the chance that it will be kept. They never rise.
+    The aim is the least mean wait for a token. Aiming at throughput would slow a whole crowd for the
+    sake of one stream that loops.
+    """
+    savings = []  # in steps a token, for the owner
+    for owner, draft in enumerate(chances):
+        expected = 1.0
+        for chance in draft:
+            savings.append((1 / expected - 1 / (expected + chance), owner))
+            expected += chance
+    savings.sort(reverse=True)
+
+    steps, least_wait, best_count = float(rows), rows * _cost(rows), 0
+    for count, (saving, _) in enumerate(savings, 1):
+        steps -= saving
+        if (wait := steps * _cost(rows + count)) < least_wait:
+            least_wait, best_count = wait, count
+    lengths = [0] * len(chances)
+    for _, owner in savings[:best_count]:
+        lengths[owner] += 1
+    return lengths
+
+
+def _cost(rows: int) -> float:
+    return 1 + (rows - 1) * ROW_COST + (rows - 1) // TILE_ROWS * TILE_COST
 
 
 class PromptLookup:
@@ -25,26 +59,24 @@ class PromptLookup:
         self._match = 0  # how many tokens before `_source` equal the latest; 0 means no guess
         self._chance = list(PRIOR_CHANCE)
 
-    def draft(self, room: int, step_rows: int | None) -> list[int]:
-        """Up to `room` tokens. Given the rows that the step has anyway, only as many as should pay."""
+    def draft(self, length: int) -> list[int]:
+        """That many tokens, or none if nothing matches."""
         self._catch_up()
         if not self._match:
-            return []
-        length = room if step_rows is None else self._paying_length(room, step_rows)
-        if not length:
             return []
         draft = self._tokens[self._source : self._source + length].tolist()
         return (draft * length)[:length]  # a source that runs into the present is a loop
 
-    def _paying_length(self, room: int, step_rows: int) -> int:
-        """Adds rows for as long as each raises the tokens expected for the time spent."""
-        cost, expected, reached = 1 + STEP_OVERHEAD_ROWS / step_rows, 1.0, 1.0
-        for length in range(room):
-            reached *= self._chance[min(self._match + length, len(PRIOR_CHANCE) - 1)]
-            if reached * cost <= expected:
-                return length
-            cost, expected = cost + 1, expected + reached
-        return room
+    def chances(self, room: int) -> list[float]:
+        """For each token of a draft, the chance that it will be kept, for as long as that could pay."""
+        self._catch_up()
+        chances, reached = [], 1.0
+        for match in range(self._match, self._match + room):
+            reached *= self._chance[min(match, len(PRIOR_CHANCE) - 1)]
+            if reached <= ROW_COST:
+                break
+            chances.append(reached)
+        return chances
 
     def _catch_up(self) -> None:
         tokens = self._tokens

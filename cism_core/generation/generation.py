@@ -53,14 +53,20 @@ class Generation(SequenceState):
         )
         self._ending: FinishReason | None = None  # set once `tokens` holds all that there will be
         self._draft: list[int] = []
+        self._guess: list[int] = []  # the grammar's own draft, which `spec_k` neither limits nor counts
         self._look_ahead()
 
-    def chunk(self, slot: Slot["Generation"], step_rows: int) -> Chunk:
-        """What to compute. Draft tokens stay on the end of `tokens` until `accept`."""
+    def offer(self, room: int) -> Sequence[float]:
+        """The chances of a draft that is to be made only if it pays. See `paying_lengths`."""
+        return self._lookup.chances(room) if room and self._spec_k is None and not self._guess else ()
+
+    def chunk(self, slot: Slot["Generation"], paying: int) -> Chunk:
+        """What to compute, with `paying` tokens of the offer. They stay on `tokens` until `accept`."""
         tokens, end = self.tokens, slot.end
         picks = [] if self._settled == len(tokens) else self._scoring_picks(end)
         if end == len(tokens) and not self._ending:
-            draft = self._propose(slot.room, step_rows) if slot.room else []
+            length = paying if self._spec_k is None else slot.room
+            draft = self._guess[: slot.room] or (self._lookup.draft(length) if length else [])
             masks = self._constraint.masks(draft) if self._constraint else [None] * (len(draft) + 1)
             self._draft = draft[: len(masks) - 1]
             picks += [
@@ -89,8 +95,9 @@ class Generation(SequenceState):
                     break
 
         kept = max(len(tokens) - known - 1, 0)
-        self.request.usage.spec_proposed += len(draft)
-        self.request.usage.spec_accepted += kept
+        if not self._guess:
+            self.request.usage.spec_proposed += len(draft)
+            self.request.usage.spec_accepted += kept
         if self._constraint and len(tokens) > known and not self._ending:
             self._constraint.advance(tokens[known:])
         self._look_ahead()
@@ -149,11 +156,6 @@ class Generation(SequenceState):
             for index in range(self._settled, min(scored, end + 1))
         ]
 
-    def _propose(self, room: int, step_rows: int) -> list[int]:
-        if self._constraint and (guess := self._constraint.guess()):
-            return guess[:room]
-        return self._lookup.draft(room, step_rows if self._spec_k is None else None)
-
     def _banned(self, position: int) -> Sequence[int]:
         params = self.request.params
         # A grammar cannot go on past an end token, so the way to ignore one is never to sample it.
@@ -185,12 +187,14 @@ class Generation(SequenceState):
             tokens.extend(self._constraint.force(self.limit - len(tokens)))
             if self._constraint.finished:
                 self._ending = "stop"
+            else:
+                self._guess = self._constraint.guess()
         if len(tokens) >= self.limit and not self._ending:
             self._ending = "length"
         if self._logprobs is None and self._settled >= self._prompt_length:
             self._settled = len(tokens)
         self.reusable = self._settled - 1
-        most = MAX_SPEC_K if self._spec_k is None else self._spec_k
+        most = len(self._guess) or (MAX_SPEC_K if self._spec_k is None else self._spec_k)
         self.lookahead = 0 if self._ending else min(most, self.limit - len(tokens) - 1)
 
 
@@ -204,7 +208,7 @@ class LogitsReader(Generation):
         self._rows = rows
         self._first = self.reusable = len(request.prompt) - len(rows)
 
-    def chunk(self, slot: Slot[Generation], step_rows: int) -> Chunk:
+    def chunk(self, slot: Slot[Generation], paying: int) -> Chunk:
         positions = range(max(slot.start, self._first), slot.end)
         picks = [Pick(position, token=0, logits=self._rows[position - self._first]) for position in positions]
         return Chunk(self.tokens, slot.start, slot.end, self.block_table, picks)

@@ -3,7 +3,7 @@ from array import array
 
 import pytest
 
-from cism_core.generation.drafts import PromptLookup
+from cism_core.generation.drafts import PromptLookup, paying_lengths
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,20 @@ from cism_core.generation.drafts import PromptLookup
     ],
 )
 def test_the_draft_is_what_followed_the_last_time(tokens, draft):
-    assert PromptLookup(array("i", tokens)).draft(4, None) == draft
+    assert PromptLookup(array("i", tokens)).draft(4) == draft
+
+
+@pytest.mark.parametrize(
+    ("chances", "lengths"),
+    [
+        ([[0.3, 0.1, 0.07]], [2]),
+        ([[0.9, 0.8], [0.1], []], [2, 0, 0]),
+        ([[0.99] * 16] + [[]] * 7, [0] * 8),  # it would slow seven streams for the sake of one
+        ([[0.99]] * 8, [1] * 8),
+    ],
+)
+def test_the_likeliest_tokens_are_checked_while_they_pay(chances, lengths):
+    assert paying_lengths(chances, rows=len(chances)) == lengths
 
 
 def replay(prompt, output, step_rows):
@@ -24,7 +37,8 @@ def replay(prompt, output, step_rows):
     tokens, whole, steps, rows = array("i", prompt), prompt + output, 0, 0
     lookup = PromptLookup(tokens)
     while len(tokens) < len(whole):
-        draft = lookup.draft(min(16, len(whole) - len(tokens) - 1), step_rows)
+        room = min(16, len(whole) - len(tokens) - 1)
+        draft = lookup.draft(paying_lengths([lookup.chances(room)], step_rows)[0] if step_rows else room)
         for guess in [*draft, None]:
             tokens.append(whole[len(tokens)])
             if guess != tokens[-1]:
@@ -41,7 +55,7 @@ def test_a_copy_with_changes_takes_long_drafts():
     assert rows < 350
 
 
-@pytest.mark.parametrize(("step_rows", "most"), [(1, 25), (8, 5)])
+@pytest.mark.parametrize(("step_rows", "most"), [(1, 250), (8, 1)])
 def test_text_that_only_seems_to_repeat_is_soon_left_alone(step_rows, most):
     noise = random.Random(0).choices(range(30), k=600)
     assert replay(noise[:100], noise[100:], step_rows)[1] < most
