@@ -2,16 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-4.0-350m
+CLIENTS ?= $(VENV)/clients
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* build.py))
 
-.PHONY: serve test lint profile peer quality bench soak cluster test-console test-cluster clean
+.PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
+
+test-clients: $(VENV)/.built $(CLIENTS)/.installed
+	CISM=$(BIN)/cism $(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -59,8 +63,17 @@ $(VENV)/.built: pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+list-extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"], sep="\n")'
+
 # Adds one of pyproject.toml's extras, without building again.
 $(VENV)/.extra-%: $(VENV)/.built
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(call list-extra,$*) > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
+	mv $@.txt $@
+
+# The clients pin their own libraries, so they get their own environment, and reach the server over HTTP.
+$(CLIENTS)/.installed: $(VENV)/.built
+	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
+	$(call list-extra,test-clients) > $@.txt
+	$(CLIENTS)/bin/pip install --quiet --requirement $@.txt
 	mv $@.txt $@
