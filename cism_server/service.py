@@ -1,8 +1,9 @@
 """What the routes share: the models, the runner, admission, and whether the server is ready."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
@@ -14,6 +15,7 @@ from cism_server.runner import Runner, engine_failure
 from cism_server.settings import Settings
 
 _FAREWELL_SECONDS = 2  # for failed requests to send their errors
+_LAST_STEP_SECONDS = 10
 
 
 class Service:
@@ -64,6 +66,8 @@ class Service:
         finally:
             for model in self.registry.models.values():
                 model.set_keep_warm(0)
+            # Aborted requests leave their engine at its next commit, and the caller may use it again.
+            await _until(lambda: self.runner.idle or task.done(), _LAST_STEP_SECONDS)
             task.cancel()
             await asyncio.wait([task])
 
@@ -73,11 +77,12 @@ class Service:
             return
         self._draining = True
         self.started.set()  # releases requests that wait for it
-        await self._until_idle(
-            _FAREWELL_SECONDS if self.runner.died.is_set() else self.settings.shutdown_grace
+        await _until(
+            lambda: not self.jobs,
+            _FAREWELL_SECONDS if self.runner.died.is_set() else self.settings.shutdown_grace,
         )
         self._fail_all()
-        await self._until_idle(_FAREWELL_SECONDS)
+        await _until(lambda: not self.jobs, _FAREWELL_SECONDS)
 
     async def _run(self) -> None:
         await self.runner.run()
@@ -87,12 +92,6 @@ class Service:
         for job in self.jobs:
             if refusal := self.refusal():
                 job.fail(refusal)
-
-    async def _until_idle(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self.jobs:
-                    await asyncio.sleep(0.02)
 
     def _record(self, job: Job) -> None:
         reasons = [request.finish_reason or ("error" if job.failure else "abort") for request in job.requests]
@@ -107,6 +106,12 @@ class Service:
             *(timings.queue_ms, timings.prefill_ms, timings.decode_ms),
             *(timings.tokens_per_second, timings.preemptions),
         )
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
 
 
 SERVICE = web.AppKey("service", Service)

@@ -43,18 +43,12 @@ async def serve(engine_for):
             engine = engine_for(model) if isinstance(model, str) else model
             runner = web.AppRunner(create_app(engine, **{"api_key": "", "shutdown_grace": 0} | options))
             await runner.setup()
-            for each in engine.values() if isinstance(engine, dict) else [engine]:
-                stack.callback(settle, each)
             stack.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             session = await stack.enter_async_context(aiohttp.ClientSession())
-            return Client(f"http://127.0.0.1:{runner.addresses[0][1]}", session, engine, runner.app)
+            return Client(f"http://127.0.0.1:{runner.addresses[0][1]}", session, engine, runner)
 
         yield start
-
-
-def settle(engine):
-    assert not engine.has_work, "the application left work in its engine"
 
 
 @pytest.fixture

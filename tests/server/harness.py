@@ -94,8 +94,9 @@ def joined(chunks, field="content", index=0):
 
 
 class Client:
-    def __init__(self, url, session, engine=None, app=None):
-        self.url, self.session, self.engine, self.app = url, session, engine, app
+    def __init__(self, url, session, engine=None, runner=None):
+        self.url, self.session, self.engine, self.runner = url, session, engine, runner
+        self.app = runner and runner.app
 
     def sdk(self):
         return AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
