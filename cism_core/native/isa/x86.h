@@ -1,15 +1,10 @@
-/* The x86 intrinsics. With CISM_EMULATE they are SIMDe's, so that any CPU can check any of the tiles. */
-#ifdef CISM_EMULATE
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
-#include <simde/x86/fma.h>
-#define X86_TARGET(features)
-#define X86_HAS(feature) 1
-#define x86_has_avx_vnni() 1
-#else
+/* The x86 intrinsics, and what this CPU has. The emulation tests put SIMDe in this file's place. */
+#ifndef CISM_X86_H
+#define CISM_X86_H
+
 #include <cpuid.h>
 #include <immintrin.h>
+
 #define X86_TARGET(features) __attribute__((target(features)))
 #define X86_HAS(feature) __builtin_cpu_supports(feature)
 
@@ -18,4 +13,5 @@ static inline int x86_has_avx_vnni(void) {
     unsigned eax, ebx, ecx, edx;
     return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
 }
+
 #endif

@@ -1,0 +1,109 @@
+/* Runs every tile of every kernel that it can on the same seeded inputs, and prints a hash of the results:
+ * one line of "kernel tile hash" each. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "tiles.h"
+
+enum { GROUPS = 5, DEPTH = GROUPS * CISM_GROUP, ROWS = 13, BLOCKS = 7, WIDE = BLOCKS * CISM_LANES, PLANE = 1024 };
+
+static uint64_t state, hash;
+static float inputs[ROWS][DEPTH], weights[BLOCKS][DEPTH * CISM_LANES], out[ROWS * DEPTH * CISM_LANES];
+static uint16_t halves[BLOCKS][DEPTH * CISM_LANES];
+
+/* Mostly of one size, with outliers, zeros, and values that are denormal as fp16. */
+static void fill(float *x, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        state = state * 6364136223846793005u + 1442695040888963407u;
+        const int kind = state >> 24 & 63;
+        x[i] = (int32_t)(state >> 32) * 0x1p-31f * (kind == 0 ? 40 : kind == 1 ? 0 : kind == 2 ? 1e-5f : 1);
+    }
+}
+
+static void note(const void *data, size_t bytes) {
+    for (size_t i = 0; i < bytes; i++) hash = (hash ^ ((const uint8_t *)data)[i]) * 1099511628211u;
+}
+
+static void note_float(float x) { note(&x, sizeof x); }
+
+static void report(const cism_tiles *tiles, const char *tile) {
+    printf("%s %s %016llx\n", tiles->name, tile, (unsigned long long)hash);
+    hash = 0;
+}
+
+static void check_codes(const cism_tiles *tiles, int format, const char *name) {
+    static cism_group groups[GROUPS][CISM_TOKEN_TILE];
+    static uint8_t scales[PLANE], planes[CISM_PLANES * PLANE];
+    const cism_unit unit = {format, GROUPS, scales, planes, PLANE};
+    float importance[DEPTH];
+    for (int k = 0; k < DEPTH; k++) importance[k] = fabsf(inputs[0][k]) + 0.01f;
+    memset(planes, 0, sizeof planes);
+    tiles->pack(weights[0], importance, &unit);
+    note(scales, cism_scales_offset(format, GROUPS));
+    note(planes, sizeof planes);
+    tiles->unpack(&unit, out);
+    note(out, sizeof(float) * DEPTH * CISM_UNIT);
+    for (int t = 0; t < CISM_TOKEN_TILE; t++) tiles->quantise(inputs[t], GROUPS, &groups[0][t]);
+    note(groups, sizeof groups);
+    for (int largest = 0; largest < 2; largest++) {
+        if (largest) memset(planes, format == CISM_FP4 ? 0x77 : 0xFF, sizeof planes); /* must not saturate */
+        for (int tokens = 1; tokens <= CISM_TOKEN_TILE; tokens++) {
+            tiles->multiply_codes(&unit, groups[0], tokens, out, CISM_UNIT, 0, GROUPS);
+            note(out, sizeof(float) * tokens * CISM_UNIT);
+        }
+    }
+    report(tiles, name);
+}
+
+static void check_floats(const cism_tiles *tiles, int half) {
+    const char *blocks[BLOCKS];
+    for (int b = 0; b < BLOCKS; b++) {
+        tiles->narrow(weights[b], DEPTH * CISM_LANES, halves[b]);
+        blocks[b] = half ? (const char *)halves[b] : (const char *)weights[b];
+    }
+    note(halves, sizeof halves);
+    for (int rows = 1; rows <= ROWS; rows++) {
+        const cism_product product = {inputs[0], DEPTH, rows, blocks, blocks, half, out, WIDE};
+        tiles->multiply_panels(&product, BLOCKS, 97);
+        note(out, sizeof(float) * rows * WIDE);
+        tiles->mix_values(&product, 101, WIDE);
+        note(out, sizeof(float) * rows * WIDE);
+    }
+    report(tiles, half ? "fp16-products" : "fp32-products");
+}
+
+static void check_rows(const cism_tiles *tiles) {
+    for (int row = 0; row + 1 < ROWS; row++) {
+        const float *x = inputs[row], *y = inputs[row + 1];
+        tiles->normalise(x, 101, row % 2, 1e-5f, y, out);
+        tiles->activate(row % 2 ? CISM_SILU : CISM_GELU_TANH, out, row % 3 ? y : NULL, 101);
+        note(out, sizeof(float) * 101);
+        const float peak = tiles->maximum(x, WIDE);
+        note_float(peak);
+        note_float(tiles->exponentiate(x, WIDE, peak, 1 + row, out));
+        tiles->merge_softmax(out, y, 48);
+        note(out, sizeof(float) * WIDE);
+        note_float(tiles->find_above(x, row, 101, 0.97f));
+        note_float(tiles->scan((const uint8_t *)weights[row % BLOCKS], sizeof weights[0]) >> 8);
+    }
+    report(tiles, "rows");
+}
+
+int main(void) {
+    for (int row = 0; row < ROWS; row++) fill(inputs[row], DEPTH);
+    for (int b = 0; b < BLOCKS; b++) fill(weights[b], DEPTH * CISM_LANES);
+    for (int k = 0; k < DEPTH; k++) inputs[3][k] = 1; /* every code is 127 */
+    weights[2][5] = 1e6f;                             /* too large for fp16 */
+    const cism_tiles *all[] = {cism_portable(), cism_avx2(), cism_avx_vnni(), cism_avx512_vnni(), cism_neon()};
+    for (size_t i = 0; i < sizeof all / sizeof *all; i++) {
+        if (!all[i]) continue;
+        check_codes(all[i], CISM_INT8, "int8");
+        check_codes(all[i], CISM_INT4, "int4");
+        check_codes(all[i], CISM_FP4, "fp4");
+        check_floats(all[i], 0);
+        check_floats(all[i], 1);
+        check_rows(all[i]);
+    }
+    return 0;
+}

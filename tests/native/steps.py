@@ -1,0 +1,45 @@
+"""Drives a `Model` by hand, with no scheduler."""
+
+from array import array
+
+import numpy as np
+
+from cism_core.model import Model
+from cism_core.models.checkpoint import open_checkpoint
+from cism_core.step import BLOCK_SIZE, Chunk, Pick
+
+BLOCKS = 512
+
+
+def load(model, **settings):
+    loaded = Model(open_checkpoint(model), **settings)
+    loaded.allocate_kv(BLOCKS)
+    return loaded
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 500, count).tolist()
+
+
+def logits_of(model, sequences, chunk_sizes=None, seed=0):
+    """Each sequence's logits at every position. They run side by side, in blocks dealt at random."""
+    free = iter(np.random.default_rng(seed).permutation(BLOCKS).tolist())
+    tables = [array("i", [next(free) for _ in range(0, len(tokens), BLOCK_SIZE)]) for tokens in sequences]
+    results = [np.full((len(tokens), model.architecture.vocab_size), np.nan, np.float32) for tokens in sequences]
+    sizes = chunk_sizes or [len(tokens) for tokens in sequences]
+    for step in range(max(map(len, sequences))):
+        chunks = []
+        for tokens, table, rows, size in zip(sequences, tables, results, sizes, strict=True):
+            start, end = step * size, min(len(tokens), (step + 1) * size)
+            if start < end:
+                picks = [Pick(position, token=0, logits=rows[position]) for position in range(start, end)]
+                chunks.append(Chunk(array("i", tokens), start, end, table, picks))
+        if chunks:
+            model.run(chunks)
+    assert all(np.isfinite(rows).all() for rows in results)
+    return results
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -1,0 +1,82 @@
+"""Packed bytes, read back by plain numpy from the description of their layout."""
+
+import numpy as np
+import pytest
+
+from cism_core.machine import kernels
+from cism_core.models.precisions import Slot
+from cism_core.models.weights import Weights
+from cism_core.native.packing import pack
+from tests.native.steps import load, log_softmax, logits_of, random_tokens
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+ROWS, COLUMNS, UNITS, GROUPS = 97, 101, 4, 4
+
+
+def packed(matrix, format, importance=None, kernel="portable", threads=1):
+    weights = Weights([Slot("matrix", "matrix", matrix.shape, format)])
+    pack(matrix, importance, weights.tensors["matrix"], kernel, threads)
+    return weights.tensors["matrix"]
+
+
+def unpacked(tensor):
+    """(rows, columns), padding included."""
+    data = tensor.data.reshape(UNITS, -1)
+    row_scales = data[:, :128].copy().view(np.float32)[:, None, :, None]
+    per_group = data[:, 128:].reshape(UNITS, GROUPS, -1, 32, 1).astype(np.float64)
+    runs = tensor.planes.reshape(8, UNITS, GROUPS, -1).transpose(1, 2, 0, 3)
+    codes = runs.reshape(UNITS, GROUPS, -1, 32, 4).transpose(0, 1, 3, 2, 4).reshape(UNITS, GROUPS, 32, -1)
+    if tensor.format == "int8":
+        values = codes - 128.0
+    else:
+        codes, zeros = np.concatenate([codes & 15, codes >> 4], axis=-1), per_group[:, :, 1]
+        values = codes - zeros / 16 if tensor.format == "int4" else 12 + 2 * E2M1[codes] - zeros / 8
+    return (row_scales * per_group[:, :, 0] * values).transpose(0, 2, 1, 3).reshape(UNITS * 32, GROUPS * 32)
+
+
+@pytest.fixture
+def matrix():
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((ROWS, COLUMNS)) * 10.0 ** rng.uniform(-9, 6, (ROWS, 1))
+    values[5] = 0
+    values[6, :32] = np.abs(values[6, :32])
+    return values.astype(np.float32)
+
+
+@pytest.mark.parametrize(("format", "bound"), [("int8", 0.007), ("int4", 0.11), ("fp4", 0.13)])
+def test_every_row_comes_back_close_whatever_its_size(matrix, format, bound):
+    found = unpacked(packed(matrix, format))
+    errors = np.linalg.norm(found[:ROWS, :COLUMNS] - matrix, axis=1)
+    assert (errors <= bound * np.linalg.norm(matrix, axis=1)).all()
+    assert not found[ROWS:].any()
+
+
+@pytest.mark.parametrize("format", ["int4", "fp4"])
+def test_important_columns_are_kept_closer(format):
+    matrix = np.random.default_rng(1).standard_normal((ROWS, COLUMNS)).astype(np.float32)
+    importance = np.where(np.arange(COLUMNS) % 32 == 3, 1, 1e-3).astype(np.float32)
+    plain, weighted = (
+        np.abs(unpacked(packed(matrix, format, given))[:ROWS, :COLUMNS] - matrix)[:, 3::32].mean()
+        for given in (None, importance)
+    )
+    assert weighted < plain / 3
+
+
+@pytest.mark.parametrize("precision", ["int8", "hybrid-int4", "hybrid-fp4"])
+def test_cold_builds_give_the_same_bytes_with_any_kernel_and_threads(tiny_llama, precision, tmp_path, monkeypatch):
+    files = set()
+    for index, kernel in enumerate(reversed(kernels())):
+        monkeypatch.setenv("CISM_CACHE_DIR", str(tmp_path / kernel))
+        files.add(load(tiny_llama, precision=precision, kernel=kernel, threads=3 - index % 3).cache_path.read_bytes())
+    assert len(files) == 1
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.002), ("hybrid-int4", 0.1), ("hybrid-fp4", 0.12)])
+@pytest.mark.parametrize("act_precision", ["int8", "fp32"])
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "granite4", "gpt2"])
+def test_quantised_models_stay_close_to_fp32(tiny_model, name, precision, act_precision, bound):
+    tokens = [random_tokens(100)]
+    exact = log_softmax(logits_of(load(tiny_model(name), precision="fp32"), tokens)[0])
+    model = load(tiny_model(name), precision=precision, act_precision=act_precision)
+    divergence = (np.exp(exact) * (exact - log_softmax(logits_of(model, tokens)[0]))).sum(axis=1).mean()
+    assert 0 < divergence < bound
