@@ -8,8 +8,8 @@ from array import array
 
 import numpy as np
 
+from cism_core import machine
 from cism_core.errors import ModelError
-from cism_core.machine import allocate
 from cism_core.models.checkpoint import Checkpoint
 from cism_core.models.hub import Progress
 from cism_core.models.precisions import Slot, plan_slots
@@ -42,23 +42,24 @@ def calibrate(
         half_kv=True,
     )
     blocks = _LENGTH // BLOCK_SIZE
-    transformer.set_pool(allocate(_TEXTS * blocks * block_bytes(architecture, True)))
+    transformer.set_pool(machine.allocate(_TEXTS * blocks * block_bytes(architecture, True)))
     squares = transformer.record_squares()
 
-    first = checkpoint.bos_id if checkpoint.bos_id is not None else min(checkpoint.eos_ids, default=0)
-    texts = [array("i", [first]) for _ in range(_TEXTS)]
+    texts = _openings(checkpoint)
     tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(_TEXTS)]
     length = min(_LENGTH, architecture.max_context)
-    for position in range(length):
+    start = 0
+    for end in range(len(texts[0]), length + 1):
         chunks = [
-            Chunk(text, position, position + 1, table, [Pick(position)], Sampler(1.0, seed=_SEED, choice=n))
+            Chunk(text, start, end, table, [Pick(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
             for n, (text, table) in enumerate(zip(texts, tables, strict=True))
         ]
         for text, (picked,) in zip(texts, transformer.run(chunks), strict=True):
             if picked.token is None:
                 raise ModelError(f"Cannot calibrate {checkpoint.model_id!r}: its logits are not finite.")
             text.append(picked.token)
-        progress("calibrating", 0.2 + 0.8 * (position + 1) / length)
+        start = end
+        progress("calibrating", 0.2 + 0.8 * end / length)
 
     importance = {}
     for slot in slots:
@@ -68,3 +69,10 @@ def calibrate(
             sums = sums + (_FLOOR * np.median(sums) + 1e-12 * sums.max() + 1e-30)
             importance[slot.name] = (sums / sums.max()).astype(np.float32)
     return importance
+
+
+def _openings(checkpoint: Checkpoint) -> list["array[int]"]:
+    """Each text opens with another common token. From BOS alone, some models write only noise."""
+    bos = checkpoint.tokenizer.encode("")  # empty unless the model expects one
+    spacing = checkpoint.token_count // 4 // _TEXTS  # low ids are the common ones
+    return [array("i", [*bos, (n + 1) * spacing]) for n in range(_TEXTS)]

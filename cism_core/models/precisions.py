@@ -78,7 +78,8 @@ def plan_slots(checkpoint: Checkpoint, precision: str) -> list[Slot]:
 
 
 def _sensitive(part: str, layer: int, layers: int) -> bool:
-    return False
+    """Where 8 bits cut the KL divergence most for their size, as measured on SmolLM2 and Granite."""
+    return part == "value" or (part == "down" and layer >= layers - layers // 10)
 
 
 def body_bits(slots: list[Slot]) -> float:
