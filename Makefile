@@ -6,7 +6,8 @@ CLIENTS ?= $(VENV)/clients
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* build.py))
 
-.PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster clean
+.PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster
+.PHONY: test-emulated test-install sanitize wheel clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -17,6 +18,29 @@ test: $(VENV)/.extra-test
 test-clients: $(VENV)/.built $(CLIENTS)/.installed
 	CISM=$(BIN)/cism $(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
 
+# Needs the cross-compiler, QEMU and SIMDe that .ci/run installs.
+test-emulated: $(VENV)/.extra-test
+	$(BIN)/pytest tests/emulated $(ARGS)
+
+test-install: wheel $(VENV)/.extra-test
+	$(BIN)/pytest tests/install $(ARGS)
+
+# Leaves the sdist, and a wheel built from it that carries its own OpenMP, in dist/. Linux only.
+wheel: $(VENV)/.extra-wheel
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	mkdir -p build && mv dist/*.whl build/
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/*.whl
+	rm build/*.whl
+
+# Builds a second copy, so the modules in place stay fast. Needs GCC's sanitizer libraries.
+sanitize: $(VENV)/.extra-test
+	rm -rf build/sanitize
+	CISM_SANITIZE=1 $(BIN)/pip install --quiet --no-deps --target build/sanitize .
+	CISM_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		$(BIN)/pytest --override-ini "pythonpath=build/sanitize ." --capture=sys tests/native $(ARGS)
+
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,7 +48,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 
 profile: $(VENV)/.built
-	$(BIN)/python -m bench.profile --model $(MODEL) $(ARGS)
+	@$(BIN)/python -m bench.profile $(call options,MODEL PRECISION KERNEL THREADS) $(ARGS)
 
 # Passes on each of these variables that the caller set: ROUNDS=5 becomes --rounds 5, and JSON=1 --json.
 given = $(filter command% environment,$(origin $(1)))

@@ -16,9 +16,14 @@ def make_root(root, files):
     return root
 
 
-V1 = {"proc/self/cgroup": "5:memory:/job\n4:cpu,cpuacct:/job", "sys/fs/cgroup/cpu/job/cpu.cfs_period_us": 100000}
+V1 = {
+    "proc/self/cgroup": "5:memory:/job\n4:cpu,cpuacct:/job",
+    "sys/fs/cgroup/cpu/job/cpu.cfs_period_us": 100000,
+}
 V2 = {"proc/self/cgroup": "0::/pod/job"}
-SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)}
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)
+}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +40,9 @@ SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n
         (range(16), {**V1, "sys/fs/cgroup/cpu/job/cpu.cfs_quota_us": -1}, 16, "physical cores"),
     ],
 )
-def test_threads_are_the_least_of_cores_affinity_and_quota(tmp_path, monkeypatch, allowed, files, threads, why):
+def test_threads_are_the_least_of_cores_affinity_and_quota(
+    tmp_path, monkeypatch, allowed, files, threads, why
+):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed), raising=False)
     count, reason = machine.default_threads(make_root(tmp_path, files))
@@ -68,5 +75,7 @@ def test_threads_are_the_least_of_cores_affinity_and_quota(tmp_path, monkeypatch
     ],
 )
 def test_available_memory_respects_the_cgroup(tmp_path, files, expected):
-    root = make_root(tmp_path, {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 << 20} kB", **files})
+    root = make_root(
+        tmp_path, {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 << 20} kB", **files}
+    )
     assert machine.available_memory(root) == expected

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.machine import allocate
+from cism_core import machine
 from cism_core.models.architecture import Tensors
 from cism_core.models.hub import Progress
 from cism_core.models.precisions import PLANES, Format, Slot
@@ -39,7 +39,7 @@ class Weights:
         self.slots = slots
         data_bytes, plane_bytes = map(sum, zip(*(slot.extent for slot in slots), strict=True))
         plane_bytes += (576 - plane_bytes) % 4096  # staggers the streams over cache sets and page ends
-        self.memory = allocate(PLANES * plane_bytes + data_bytes)
+        self.memory = machine.allocate(PLANES * plane_bytes + data_bytes)
         planes, data = np.split(self.memory, [PLANES * plane_bytes])
         whole = Packed("fp32", data, planes.reshape(PLANES, plane_bytes))
         self.tensors: dict[str, Packed] = {}

@@ -5,6 +5,10 @@ from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.stdlib cimport calloc, free
 
 
+cdef extern from "cpu.h":
+    void cism_forbid(void *address, size_t size)
+
+
 cdef class Block:
     cdef void *address
 
@@ -25,7 +29,10 @@ cdef class Arena:
         if block.address == NULL:
             raise MemoryError
         self.kept.append(block)
-        return <void *>((<size_t>block.address + 63) & ~<size_t>63)
+        cdef size_t before = -<size_t>block.address % 64
+        cism_forbid(block.address, before)
+        cism_forbid(<char *>block.address + before + count * item_size, 64 - before)
+        return <char *>block.address + before
 
     cdef void *borrow(self, object buffer, str kind, size_t count, bint writable=False) except NULL:
         """The address of a contiguous buffer of at least `count` items of a `struct` format."""

@@ -163,7 +163,8 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
     cdef float *piece = merged + softmaxes_size(attention)
     cdef float *out
     cdef float inverse
-    cdef int span, row, i, position, first_span = first_seen(job, position_of(attention, job.plan, tile, 0)) // SPAN
+    cdef int span, row, i, position
+    cdef int first_span = first_seen(job, position_of(attention, job.plan, tile, 0)) // SPAN
     for span in range(first_span, spans_of(attention, job.plan, tile)):
         if job.plan.split:
             piece = piece_of(job, tile, kv_head, span)

@@ -1,4 +1,4 @@
-/* What the thread team needs and Cython cannot say: atomics, a pause, and the floating-point mode. */
+/* What Cython cannot say: atomics, a pause, a hint to the sanitizer, and the floating-point mode. */
 #ifndef CISM_CPU_H
 #define CISM_CPU_H
 
@@ -12,6 +12,14 @@ static inline void cism_add(int64_t *at, int64_t amount) { __atomic_fetch_add(at
 static inline int cism_advance(int64_t *at, int64_t seen) {
     return __atomic_compare_exchange_n(at, &seen, seen + 1, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
+
+/* Tells AddressSanitizer, if it is there, that some allocated bytes are not to be touched. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define cism_forbid(address, bytes) __asan_poison_memory_region(address, bytes)
+#else
+#define cism_forbid(address, bytes) ((void)0)
+#endif
 
 /* cism_swap_float_mode sets this thread's mode and gives the old one. CISM_IEEE_MODE rounds to nearest
  * and keeps denormals, whatever a library built with fast-math has left behind. */

@@ -85,8 +85,8 @@ cdef void forward(void *piece, Worker *worker) noexcept nogil:
         place.choices = work.choices + index * LOGIT_ROWS
         share(worker, rows, norm_for_head, &place)
         observe(worker, &place, ATTENTION_INPUT, &net.normed, rows)
-        multiply(worker, &net.multiplier, &net.screen if net.screen.units else &net.head, 1, &net.normed, rows,
-                 net.logits, logits_stride(net))
+        multiply(worker, &net.multiplier, &net.screen if net.screen.units else &net.head, 1, &net.normed,
+                 rows, net.logits, logits_stride(net))
         lap(worker, &place, HEAD)
         share(worker, rows, pick, &place)
         lap(worker, &place, SAMPLE)

@@ -94,8 +94,9 @@ cdef inline void multiply_codes(const Tiles *tiles, const Unit *unit, const Grou
     cdef int ahead = AHEAD // run_bytes(unit.format) if passes == 1 else unit.groups
     for tile in range(passes):
         tiles.multiply_codes(unit, codes + tile * TOKEN_TILE * unit.groups,
-                             min(TOKEN_TILE, tokens - tile * TOKEN_TILE), out + tile * TOKEN_TILE * out_stride,
-                             out_stride, ahead + tile * turn, min(turn, unit.groups - tile * turn))
+                             min(TOKEN_TILE, tokens - tile * TOKEN_TILE),
+                             out + tile * TOKEN_TILE * out_stride, out_stride,
+                             ahead + tile * turn, min(turn, unit.groups - tile * turn))
 
 
 cdef inline void multiply_floats(const Multiplier *multiplier, int thread, const Unit *unit,
@@ -120,7 +121,7 @@ cdef inline void multiply_floats(const Multiplier *multiplier, int thread, const
 cdef void read_row(const Matrix *matrix, int row, float *out) noexcept nogil:
     """One row of an fp32 or int8 matrix, with its padding."""
     cdef Unit unit = unit_of(matrix, row // UNIT)
-    cdef int k, group, depth = unit.groups * GROUP
+    cdef int k, group, code, depth = unit.groups * GROUP
     cdef const float *floats = <float *>unit.scales
     cdef const uint8_t *codes
     cdef float scale
@@ -131,6 +132,7 @@ cdef void read_row(const Matrix *matrix, int row, float *out) noexcept nogil:
         return
     for group in range(unit.groups):
         scale = floats[row] * unit.scales[scales_offset(CISM_INT8, group) + row]
+        codes = unit.codes + group * run_bytes(CISM_INT8)
         for k in range(GROUP):
-            codes = unit.codes + group * run_bytes(CISM_INT8) + code_offset(CISM_INT8, unit.plane_stride, k // 4, row)
-            out[group * GROUP + k] = (codes[k % 4] - 128) * scale
+            code = codes[code_offset(CISM_INT8, unit.plane_stride, k // 4, row) + k % 4]
+            out[group * GROUP + k] = (code - 128) * scale

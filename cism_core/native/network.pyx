@@ -28,7 +28,8 @@ cdef class Reader:
         return Norm(self.vector(name, size), self.vector(name + ".bias", size))
 
     cdef Matrix matrix(self, str name, int rows, int columns, bint required=True) except *:
-        cdef Matrix matrix = Matrix(Unit(CISM_FP32, 0, NULL, NULL, 0), 0, NULL)
+        cdef Unit nothing = Unit(CISM_FP32, 0, NULL, NULL, 0)
+        cdef Matrix matrix = Matrix(nothing, 0, NULL)
         self.require(name, required)
         if name in self.weights:
             matrix = borrow_matrix(self.arena, self.weights[name], rows, columns)
@@ -73,7 +74,7 @@ cdef void build_network(Network *network, Arena arena, object architecture, obje
 
     network.embedding = reader.matrix("embedding", vocab, hidden)
     network.position_embedding = reader.matrix("position_embedding", architecture.max_context, hidden, False)
-    if not {network.embedding.first.format, network.position_embedding.first.format} <= {CISM_FP32, CISM_INT8}:
+    if {network.embedding.first.format, network.position_embedding.first.format} - {CISM_FP32, CISM_INT8}:
         raise ValueError("embeddings must be fp32 or int8")
     network.head = reader.matrix("head" if "head" in weights else "embedding", vocab, hidden)
     network.screen = reader.matrix("screen", vocab, hidden, False)

@@ -40,8 +40,9 @@ def pack(const float[:, ::1] weights, const float[::1] importance, out, str kern
     cdef float *padded = <float *>arena.zeros(depth, sizeof(float))
     for k in range(columns):
         padded[k] = 1 if importance is None else importance[k]
+    cdef float *panels = <float *>arena.zeros(threads * depth * UNIT, sizeof(float))
     cdef Packing job = Packing(find_tiles(kernel), borrow_matrix(arena, out, rows, columns), &weights[0, 0],
-                               rows, columns, padded, <float *>arena.zeros(threads * depth * UNIT, sizeof(float)))
+                               rows, columns, padded, panels)
     with nogil:
         run_team(threads, pack_program, &job)
 
@@ -54,7 +55,9 @@ cdef void pack_unit(void *context, int task, int thread) noexcept nogil:
     cdef const Packing *job = <Packing *>context
     cdef Unit unit = unit_of(&job.out, task)
     cdef int row, k, depth = unit.groups * GROUP
-    cdef float *panels = <float *>unit.scales if unit.format == CISM_FP32 else job.panels + thread * depth * UNIT
+    cdef float *panels = job.panels + thread * depth * UNIT
+    if unit.format == CISM_FP32:
+        panels = <float *>unit.scales
     cdef const float *rows = job.weights + <size_t>task * UNIT * job.columns
     memset(panels, 0, depth * UNIT * sizeof(float))
     for k in range(job.columns):

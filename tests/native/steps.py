@@ -25,7 +25,9 @@ def logits_of(model, sequences, chunk_sizes=None, seed=0):
     """Each sequence's logits at every position. They run side by side, in blocks dealt at random."""
     free = iter(np.random.default_rng(seed).permutation(BLOCKS).tolist())
     tables = [array("i", [next(free) for _ in range(0, len(tokens), BLOCK_SIZE)]) for tokens in sequences]
-    results = [np.full((len(tokens), model.architecture.vocab_size), np.nan, np.float32) for tokens in sequences]
+    results = [
+        np.full((len(tokens), model.architecture.vocab_size), np.nan, np.float32) for tokens in sequences
+    ]
     sizes = chunk_sizes or [len(tokens) for tokens in sequences]
     for step in range(max(map(len, sequences))):
         chunks = []

@@ -73,7 +73,8 @@ def fits(counts, p):
         {"top_p": 0.3},
         {"top_p": 0.8},
         {"min_p": 0.15},
-        {"repetition_penalty": 1.8},
+        {"repetition_penalty": 0.5},
+        {"repetition_penalty": 2.0, "temperature": 0.3},
         {"presence_penalty": -2.0},
         {"frequency_penalty": -0.9},
         {"logit_bias": [(3, 6.0), (400, 4.5)]},
@@ -83,15 +84,16 @@ def fits(counts, p):
     ids=str,
 )
 def test_frequencies_pass_a_chi_square_test(model, history, changes):
-    plain = Sampler(temperature=1.0, prompt_length=2)
-    rules = replace(plain, **changes)
+    rules = Sampler(**{"temperature": 1.0, "prompt_length": 2, **changes})
+    first = next(iter(changes))
+    without_first = replace(rules, **{first: getattr(Sampler(temperature=1.0), first)})
     logits = logits_of(model, [history])[0][-1]
     picks = draw(model, history, [replace(rules, seed=seed) for seed in range(DRAWS)])
     counts = np.bincount([picked.token for picked in picks], minlength=USABLE)
     expected = probabilities(logits, history, rules)
     assert not counts[expected == 0].any()
     assert fits(counts, expected)
-    assert not fits(counts, probabilities(logits, history, plain))  # so the setting mattered
+    assert not fits(counts, probabilities(logits, history, without_first))  # so the test can tell
 
 
 def test_a_draw_depends_on_seed_and_choice_and_not_on_the_kernel(tiny_llama, history):
@@ -111,7 +113,9 @@ def test_a_draw_depends_on_seed_and_choice_and_not_on_the_kernel(tiny_llama, his
 )
 def test_ties_go_to_the_lower_id(model, history, sampler):
     tied = replace(sampler, logit_bias=[(300, 1e12), (17, 1e12), (450, 1e12)])  # rounds their logits away
-    assert {picked.token for picked in draw(model, history, [replace(tied, seed=n) for n in range(20)])} == {17}
+    assert {picked.token for picked in draw(model, history, [replace(tied, seed=n) for n in range(20)])} == {
+        17
+    }
 
 
 def test_logprobs_are_raw_and_masks_and_bans_hold(model, history):
@@ -122,7 +126,9 @@ def test_logprobs_are_raw_and_masks_and_bans_hold(model, history):
     samplers = [Sampler(2.0, seed=seed, logit_bias=[(5, 1.0)]) for seed in range(400)]
     picks = draw(model, history, samplers, allowed=mask, banned=[32], top_logprobs=20)
     assert {picked.token for picked in picks} == {5, 31, 63, 518}  # 520 is padding
-    assert [picked.logprob for picked in picks] == pytest.approx([raw[picked.token] for picked in picks], abs=1e-5)
+    assert [picked.logprob for picked in picks] == pytest.approx(
+        [raw[picked.token] for picked in picks], abs=1e-5
+    )
     leaders = np.argsort(-raw[:USABLE])[:20]
     assert [token for token, _ in picks[0].top] == leaders.tolist()
     assert [logprob for _, logprob in picks[0].top] == pytest.approx(raw[leaders], abs=1e-5)
