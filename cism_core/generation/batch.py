@@ -69,9 +69,8 @@ class Batch:
         self._step: Step | None = None
         self.closed = False
         self._inboxes: dict[Request, deque[Output]] = {}  # where each open request's outputs go
-        self._held: dict[
-            Request, list[Generation]
-        ] = {}  # choices that wait for the first to score the prompt
+        # Choices that wait for the first to score the prompt, so that the scores come before any output.
+        self._held: dict[Request, list[Generation]] = {}
         self._aborts: deque[Request] = deque()
         self._totals = Usage(0)
         self._recent: deque[tuple[float, int]] = deque()  # (time, tokens) of the steps within `RATE_WINDOW`
@@ -88,9 +87,7 @@ class Batch:
                 if request.timeline.queued is not None:
                     raise CismError("A request can be submitted only once.")
                 if request.unfinished[0].limit > self._scheduler.pool.size * BLOCK_SIZE:
-                    raise CismError(
-                        "The KV cache has shrunk since the request was prepared. Prepare it again."
-                    )
+                    raise CismError("The KV cache has shrunk since the request was prepared.")
             now = time.monotonic()
             for request in dict.fromkeys(requests):
                 self._inboxes[request] = inbox
@@ -185,17 +182,15 @@ class Batch:
 
     def _compute(self, step: Step) -> None:
         rows = sum(slot.end - slot.start for slot in step.slots)
-        offers = [slot.sequence.offer(slot.room) for slot in step.slots]
-        lengths = paying_lengths(offers, rows) if any(offers) else [0] * len(offers)
+        paying = paying_lengths((slot.sequence.offer(slot.room) for slot in step.slots), rows)
         chunks: dict[Generation, Chunk] = {}
-        for slot, paying in zip(step.slots, lengths, strict=True):
+        for index, slot in enumerate(step.slots):
             try:
-                chunks[slot.sequence] = slot.sequence.chunk(slot, paying)
+                chunks[slot.sequence] = slot.sequence.chunk(slot, paying.get(index, 0))
             except Exception as error:  # noqa: BLE001
                 slot.sequence.error = _failure(error)
-        for (generation, chunk), answers in zip(
-            chunks.items(), self._run_model(list(chunks.values())), strict=True
-        ):
+        results = self._run_model(list(chunks.values()))
+        for (generation, chunk), answers in zip(chunks.items(), results, strict=True):
             try:
                 if answers is not None:
                     step.computed[generation] = generation.accept(chunk, answers)
@@ -217,9 +212,8 @@ class Batch:
         """Takes one sequence past a step. Returns how many tokens it gave."""
         request = generation.request
         if computed is None:
-            self._end(
-                request, "error", now, generation.error or GenerationError("The model could not run it.")
-            )
+            failure = generation.error or GenerationError("The model could not run the request.")
+            self._end(request, "error", now, failure)
             return 0
         self._scheduler.advance(generation, computed)
         if request in self._held and computed >= len(request.prompt) and not generation.error:
@@ -254,7 +248,7 @@ class Batch:
         if output.token_ids and timeline.first_token in (None, now):
             timeline.first_token = now
             request.first_step_tokens = usage.completion_tokens
-        if not output.index and output.completion_tokens == len(output.token_ids):
+        if not output.index and output.completion_tokens == len(output.token_ids):  # its first output
             usage.cached_tokens = min(generation.cached_tokens, usage.prompt_tokens)
         if output.finish_reason:
             request.unfinished.remove(generation)

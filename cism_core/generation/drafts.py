@@ -1,7 +1,8 @@
 """Guesses the next tokens by finding the latest ones earlier in the sequence."""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 LONGEST_KEY = 3  # tokens
 # The chance that a guess is right, by how many tokens before it match. Each sequence learns its own.
@@ -14,30 +15,32 @@ ROW_COST = 0.06
 TILE_COST = 0.35
 
 
-def paying_lengths(chances: Sequence[Sequence[float]], rows: int) -> list[int]:
-    """How much of each draft to check, in a step that has `rows` anyway.
+def paying_lengths(chances: Iterable[Sequence[float]], rows: int) -> dict[int, int]:
+    """How much of each draft to check, by its index, in a step that has `rows` anyway.
 
     `chances` has, for each token of each draft, the chance that it will be kept. They never rise.
-    The aim is the least mean wait for a token. Aiming at throughput would slow a whole crowd for the
-    sake of one stream that loops.
+    The aim is the least mean wait for a token, and drafts start a new tile only if every sequence has
+    one. Aiming at throughput would slow a whole crowd for the sake of the streams that loop.
     """
     savings = []  # in steps a token, for the owner
+    most = None
     for owner, draft in enumerate(chances):
+        if not draft and not (most := -rows % TILE_ROWS):
+            return {}  # without the cost of looking up the other drafts
         expected = 1.0
         for chance in draft:
             savings.append((1 / expected - 1 / (expected + chance), owner))
             expected += chance
+    if not savings:
+        return {}
     savings.sort(reverse=True)
 
     steps, least_wait, best_count = float(rows), rows * _cost(rows), 0
-    for count, (saving, _) in enumerate(savings, 1):
+    for count, (saving, _) in enumerate(savings[:most], 1):
         steps -= saving
         if (wait := steps * _cost(rows + count)) < least_wait:
             least_wait, best_count = wait, count
-    lengths = [0] * len(chances)
-    for _, owner in savings[:best_count]:
-        lengths[owner] += 1
-    return lengths
+    return Counter(owner for _, owner in savings[:best_count])
 
 
 def _cost(rows: int) -> float:

@@ -37,10 +37,10 @@ class Generation(SequenceState):
         params = request.params
         super().__init__(request.prompt, request.timeline, params.priority, salt)
         self.request = request
+        self.limit = limit  # tokens, the prompt included
         self.error: CismError | None = None
         self._sampler = sampler
         self._transcript = transcript
-        self.limit = limit  # tokens, the prompt included
         self._spec_k = spec_k
         self._constraint = constraint
         self._lookup = PromptLookup(self.tokens)
@@ -48,9 +48,8 @@ class Generation(SequenceState):
         self._logprobs = params.logprobs
         self._scores: list[TokenLogprob] = []  # of the output tokens not yet reported
         # Tokens up to here have their score, or need none. The first choice scores the prompt for all.
-        self._settled = (
-            1 if params.prompt_logprobs is not None and not sampler.choice else self._prompt_length
-        )
+        scores_prompt = params.prompt_logprobs is not None and sampler.choice == 0
+        self._settled = 1 if scores_prompt else self._prompt_length
         self._ending: FinishReason | None = None  # set once `tokens` holds all that there will be
         self._draft: list[int] = []
         self._guess: list[int] = []  # the grammar's own draft, which `spec_k` neither limits nor counts
@@ -134,14 +133,14 @@ class Generation(SequenceState):
             scores, self._scores = self._scores[: len(token_ids)], []
         if reason:
             text += transcript.finish()
-        counts = self._prompt_length, transcript.length
         return Output(
             self.request,
             self._sampler.choice,
             text,
             token_ids,
             scores,
-            *counts,
+            self._prompt_length,
+            transcript.length,
             reason,
             transcript.stop_reason,
             error,
@@ -166,10 +165,8 @@ class Generation(SequenceState):
 
     def _settle(self, token: int, answer: Picked) -> None:
         if answer.logprob is not None:
-            score = TokenLogprob(token, answer.logprob, answer.top)
-            (self.request.prompt_logprobs if self._settled < self._prompt_length else self._scores).append(
-                score
-            )
+            scores = self.request.prompt_logprobs if self._settled < self._prompt_length else self._scores
+            scores.append(TokenLogprob(token, answer.logprob, answer.top))
         self._settled += 1
 
     def _give_up(self, pick: Pick) -> None:

@@ -24,12 +24,13 @@ def test_the_draft_is_what_followed_the_last_time(tokens, draft):
     [
         ([[0.3, 0.1, 0.07]], [2]),
         ([[0.9, 0.8], [0.1], []], [2, 0, 0]),
-        ([[0.99] * 16] + [[]] * 7, [0] * 8),  # it would slow seven streams for the sake of one
+        ([[0.99] * 16] * 7 + [[]], [0] * 8),  # the last stream would pay for a tile and gain nothing
         ([[0.99]] * 8, [1] * 8),
     ],
 )
 def test_the_likeliest_tokens_are_checked_while_they_pay(chances, lengths):
-    assert paying_lengths(chances, rows=len(chances)) == lengths
+    paying = paying_lengths(chances, rows=len(chances))
+    assert [paying.get(index, 0) for index in range(len(chances))] == lengths
 
 
 def replay(prompt, output, step_rows):
@@ -38,7 +39,9 @@ def replay(prompt, output, step_rows):
     lookup = PromptLookup(tokens)
     while len(tokens) < len(whole):
         room = min(16, len(whole) - len(tokens) - 1)
-        draft = lookup.draft(paying_lengths([lookup.chances(room)], step_rows)[0] if step_rows else room)
+        draft = lookup.draft(
+            paying_lengths([lookup.chances(room)], step_rows).get(0, 0) if step_rows else room
+        )
         for guess in [*draft, None]:
             tokens.append(whole[len(tokens)])
             if guess != tokens[-1]:
