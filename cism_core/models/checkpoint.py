@@ -14,7 +14,7 @@ from cism_core.models.architecture import Architecture, Tensors
 from cism_core.models.description import describe
 from cism_core.models.folder import check_listing
 from cism_core.models.hub import Progress, find_snapshot
-from cism_core.models.tensors import random_tensors, stored_tensors
+from cism_core.models.tensors import balance_head, random_tensors, stored_tensors
 from cism_core.text.tokenizer import Tokenizer
 
 
@@ -76,6 +76,8 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoin
         notices += ("Its weights are random: speed and memory are real, and the text is noise.",)
     else:
         tensors = stored_tensors(description, safetensors.read_folder(folder))
+    if description.family.outsized_final_norm:
+        tensors = balance_head(tensors)
 
     tokenizer = text_files.read_tokenizer(folder)
     # Gemma's tokenizer has an image token that its text models lack: a few such are harmless.

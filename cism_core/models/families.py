@@ -121,6 +121,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     biases: tuple[str, ...] = ()  # parts that have one whatever the config says
     norm_offset: float = 0.0  # added to stored norm weights
     transposed: bool = False  # a layer's matrices are stored as (inputs, outputs)
+    outsized_final_norm: bool = False  # a few of its gains are over ten times the rest
 
 
 _GEMMA = Family(
@@ -223,5 +224,6 @@ FAMILIES = {
         },
         biases=("final_norm", "attention_norm", *_QKV, "output", "mlp_norm", "up", "down"),
         transposed=True,
+        outsized_final_norm=True,
     ),
 }

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.errors import ModelError
-from cism_core.models.architecture import Tensors
+from cism_core.models.architecture import Tensor, Tensors
 from cism_core.models.description import Description
 from cism_core.models.folder import USE_THE_ORIGINAL
 from cism_core.models.safetensors import FLOAT_SIZES, StoredTensor
@@ -59,6 +59,37 @@ class _Random(msgspec.Struct, frozen=True):
         values = bits.random_raw((stop - start, width)).astype(np.int16).astype(np.float32)
         values *= np.float32(math.sqrt(3 / width) / 2**15)
         return values
+
+
+class _Scaled(msgspec.Struct, frozen=True):
+    """A tensor whose last axis is multiplied by `factors`."""
+
+    source: Tensor
+    factors: tuple[float, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        factors = self.factors[start:stop] if len(self.shape) == 1 else self.factors
+        return self.source.read(start, stop) * np.array(factors, np.float32)
+
+
+def balance_head(tensors: Tensors) -> Tensors:
+    """Moves the final norm's outsized gains into the head, which unties it from the embedding.
+
+    A few huge channels leave no precision for the rest of their quantisation groups. The factors are
+    powers of two, so unquantised logits keep every bit.
+    """
+    gains = np.abs(tensors["final_norm"].read())
+    _, exponents = np.frexp(gains / (np.median(gains) or 1))
+    factors = tuple(2.0 ** max(int(exponent) - 1, 0) for exponent in exponents)
+    inverse = tuple(1 / factor for factor in factors)
+    norm = {
+        name: _Scaled(tensor, inverse) for name, tensor in tensors.items() if name.startswith("final_norm")
+    }
+    return {**tensors, **norm, "head": _Scaled(tensors.get("head", tensors["embedding"]), factors)}
 
 
 def random_tensors(description: Description) -> Tensors:

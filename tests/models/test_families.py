@@ -61,6 +61,14 @@ def test_every_precision_stays_close_to_fp32(tiny_model, name):
         assert divergence(exact, rough) < unrelated * (0.002 if precision == "int8" else 0.25)
 
 
+def test_gpt2_keeps_its_quality_at_int8_despite_its_outsized_channels():
+    logits = []
+    for precision in ("fp32", "int8"):
+        with load(reference.REAL_MODELS["gpt2"], precision) as engine:
+            logits.append(engine.logits(REAL["gpt2"]["tokens"], all_positions=True))
+    assert divergence(*logits) < 0.01
+
+
 def test_padding_ids_are_never_sampled(tmp_path):
     with load(tiny.build("llama", tmp_path, vocab_size=2000)) as engine:
         reply = engine.generate("hello", max_new_tokens=300, temperature=2, seed=0, ignore_eos=True)
