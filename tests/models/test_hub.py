@@ -87,8 +87,8 @@ def hub(tmp_path):
 
 
 @pytest.fixture
-def load(hub, tmp_path):
-    def load(*models, **variables):
+def python(hub, tmp_path):
+    def python(*arguments, **variables):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
@@ -97,10 +97,16 @@ def load(hub, tmp_path):
             "no_proxy": "127.0.0.1",
             **variables,
         }
-        command = [sys.executable, "-c", CHILD, json.dumps(models)]
-        child = subprocess.run(
-            command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
-        )
+        command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+        return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=60)
+
+    return python
+
+
+@pytest.fixture
+def load(python):
+    def load(*models, **variables):
+        child = python("-c", CHILD, json.dumps(models), **variables)
         assert (child.returncode, child.stderr) == (0, "")
         return [json.loads(line) for line in child.stdout.splitlines()]
 
@@ -150,6 +156,13 @@ def test_what_cannot_be_downloaded_is_refused_in_one_line(hub, load):
         assert cause in result["error"] and "\n" not in result["error"]
     assert ("experts", "config.json") in hub.requests
     assert ("experts", "model.safetensors") not in hub.requests
+
+
+@pytest.mark.parametrize(("model", "cause"), [("o/gated", "it is gated"), ("o/absent", "no such folder")])
+def test_the_server_exits_with_that_one_line(python, model, cause):
+    child = python("-m", "cism_server", "serve", model, "--port", "0")
+    (line,) = child.stderr.splitlines()
+    assert child.returncode == 1 and cause in line
 
 
 def test_a_token_opens_a_gated_model(load):
