@@ -22,6 +22,8 @@ from cism_core.text.decoding import Decoder
 from cism_core.text.stops import StopScanner, StopStrings
 
 MAX_NLL_WINDOW = 2048
+_SLICE = 1 << 16  # characters
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its count
 
 Prompt = str | Sequence[int]
 
@@ -85,9 +87,29 @@ class Preparer:
         starts = range(0, len(ids) - 1, window - 1)
         return [self.generation(ids[start : start + window], params, private=True) for start in starts]
 
+    def refuse_if_huge(self, text: str, params: SamplingParams, name: str) -> None:
+        """Refuses a text whose start alone cannot fit. Megabytes would take seconds to tokenize whole."""
+        if params.truncate_prompt_tokens is not None:
+            return
+        at_least = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            at_least += (
+                len(self._checkpoint.tokenizer.encode_marked(text[end - _SLICE : end])) - _TOKENS_PER_CUT
+            )
+            if at_least > self._context_length:
+                raise self._too_long(f"over {at_least}", name)
+
+    def _too_long(self, tokens: int | str, name: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"This model's maximum context length is {self._context_length} tokens, the reply included. "
+            f"However, the prompt has {tokens} tokens. Shorten it.",
+            name,
+        )
+
     def _prompt_ids(self, prompt: Prompt, params: SamplingParams, name: str) -> list[int]:
         checkpoint, context = self._checkpoint, self._context_length
         if isinstance(prompt, str):
+            self.refuse_if_huge(prompt, params, name)
             prompt = checkpoint.tokenizer.encode(prompt)
             if not prompt and checkpoint.bos_id is not None:
                 prompt = [checkpoint.bos_id]
@@ -98,11 +120,7 @@ class Preparer:
         if (keep := params.truncate_prompt_tokens) is not None:
             prompt = prompt[-(keep if keep > 0 else max(most, 1)) :]
         if len(prompt) > most:
-            raise ContextLengthError(
-                f"This model's maximum context length is {context} tokens. However, the prompt has "
-                f"{len(prompt)} tokens, and must have at most {most}. Shorten it.",
-                name,
-            )
+            raise self._too_long(len(prompt), name)
         try:
             ids = list(map(operator.index, prompt))
         except TypeError:

@@ -128,6 +128,15 @@ def test_the_limit_is_clamped_to_the_context_and_a_long_prompt_is_refused(load):
     assert prompts == [[97, 98, 99], list(range(61, 100))]
 
 
+def test_a_huge_text_is_refused_from_its_start_but_a_long_one_that_fits_is_not(load):
+    engine = load("llama3")
+    with pytest.raises(ContextLengthError, match=r"the prompt has over \d{6} tokens"):
+        engine.prepare("x" * 2**23, SamplingParams())
+    engine.configure(context_length=30_002)
+    assert len(engine.prepare(" parameters" * 30_000, SamplingParams()).prompt) == 30_001
+    assert len(engine.prepare("x" * 2**18, SamplingParams(truncate_prompt_tokens=5)).prompt) == 5
+
+
 @pytest.mark.parametrize("prompt", [[], [-1], [519], [2**70], [1.5], ["a"]])
 def test_a_bad_prompt_is_refused(engine, prompt):
     with pytest.raises(PromptError):
