@@ -74,7 +74,7 @@ def fits(counts, p):
         {"top_p": 0.8},
         {"min_p": 0.15},
         {"repetition_penalty": 0.5},
-        {"repetition_penalty": 2.0, "temperature": 0.3},
+        {"repetition_penalty": 2.0, "logit_bias": [(7, 6.0)]},
         {"presence_penalty": -2.0},
         {"frequency_penalty": -0.9},
         {"logit_bias": [(3, 6.0), (400, 4.5)]},
