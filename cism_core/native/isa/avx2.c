@@ -14,7 +14,7 @@ enum { CODE_PARTS = 1, CODE_TOKENS = 4 };
 INLINE __m256i add_products(__m256i sum, int first, words nibbles, const int8_t *four) {
     const __m256i products = _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(load_int(four)));
     sum = first ? products : _mm256_add_epi16(sum, products);
-    __asm__("" : "+x"(sum));
+    __asm__ volatile("" : "+x"(sum));
     return sum;
 }
 

@@ -9,8 +9,10 @@ enum { UNIT_PARTS = CISM_UNIT / WIDTH };
 INLINE void add_group(int tokens, int format, const uint8_t *scales, const uint8_t *codes, size_t plane_stride,
                       const cism_group *inputs, floats (*sums)[UNIT_PARTS], int part) {
     floats x[CODE_PARTS][CODE_TOKENS];
-    group_products(tokens, format, codes + cism_code_offset(format, plane_stride, 0, part * WIDTH), plane_stride,
-                   inputs, x);
+    codes += cism_code_offset(format, plane_stride, 0, part * WIDTH);
+    /* Hides that other calls read the same bytes. GCC would load them all once, and spill them all. */
+    __asm__ volatile("" : "+r"(codes), "+r"(inputs));
+    group_products(tokens, format, codes, plane_stride, inputs, x);
     UNROLL for (int p = 0; p < CODE_PARTS; p++) {
         const uint8_t *own = scales + (part + p) * WIDTH;
         const floats scale = load_bytes(own);
