@@ -87,10 +87,10 @@ class Tokenizer:
     def named_id(self, role: str) -> int | None:
         return self.added_ids.get(self.named.get(role, ""))
 
-    def encode(self, text: str, add_bos: bool = True) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """A raw prompt: markers in it are control tokens. It gets BOS if the model wants one, once."""
         ids = self.encode_marked(keep_breaks(text))
-        if add_bos and ids[:1] != self._bos:
+        if ids[:1] != self._bos:
             ids[:0] = self._bos
         return ids
 

@@ -25,7 +25,7 @@ def test_a_prompt_may_end_inside_a_character(checkpoint):
 
 def test_sentencepiece_keeps_the_first_space_after_a_prompt_and_drops_it_at_the_start(checkpoint):
     tokenizer = checkpoint("llama2").tokenizer
-    red = tokenizer.encode("red", add_bos=False)
+    red = tokenizer.encode("red")[1:]
     assert deltas(tokenizer, tokenizer.encode("Roses are"), red) == [" red"]
     assert deltas(tokenizer, tokenizer.encode(""), red + red) == ["red", " red"]
 

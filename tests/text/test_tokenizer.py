@@ -33,7 +33,6 @@ def test_a_prompt_gets_one_bos(checkpoint, name):
     tokenizer, bos = checkpoint(name).tokenizer, checkpoint(name).bos_id
     assert tokenizer.encode("") == [bos]
     assert tokenizer.encode("hello").count(bos) == tokenizer.encode("<s>hello").count(bos) == 1
-    assert bos not in tokenizer.encode("hello", add_bos=False)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama2"])
