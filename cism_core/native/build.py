@@ -30,7 +30,7 @@ NO_OPENMP = (
 class BuildNative(build_ext):
     def finalize_options(self) -> None:
         headers = [str(path) for path in sorted(FOLDER.rglob("*.h")) + sorted(FOLDER.glob("*.pxd"))]
-        for extension in self.distribution.ext_modules:
+        for extension in self.distribution.ext_modules or ():
             extension.include_dirs = [str(FOLDER)]
             extension.depends = headers  # this also puts them in the sdist
         super().finalize_options()
