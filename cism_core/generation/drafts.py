@@ -13,6 +13,7 @@ LEARNING_RATE = 1 / 12
 TILE_ROWS = 8
 ROW_COST = 0.06
 TILE_COST = 0.35
+GOOD_CHANCE = 0.5  # about what it takes for a sequence to gain from a second tile
 
 
 def paying_lengths(chances: Iterable[Sequence[float]], rows: int) -> dict[int, int]:
@@ -20,12 +21,12 @@ def paying_lengths(chances: Iterable[Sequence[float]], rows: int) -> dict[int, i
 
     `chances` has, for each token of each draft, the chance that it will be kept. They never rise.
     The aim is the least mean wait for a token, and drafts start a new tile only if every sequence has
-    one. Aiming at throughput would slow a whole crowd for the sake of the streams that loop.
+    a good one. Aiming at throughput would slow a whole crowd for the sake of the streams that loop.
     """
     savings = []  # in steps a token, for the owner
     most = None
     for owner, draft in enumerate(chances):
-        if not draft and not (most := -rows % TILE_ROWS):
+        if not (draft and draft[0] >= GOOD_CHANCE) and not (most := -rows % TILE_ROWS):
             return {}  # without the cost of looking up the other drafts
         expected = 1.0
         for chance in draft:
