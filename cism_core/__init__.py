@@ -14,6 +14,7 @@ from cism_core.errors import (
     SettingError,
 )
 from cism_core.generation.batch import Stats, Step
+from cism_core.heap import trim_heap, use_one_heap
 from cism_core.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
 from cism_core.model import PRECISIONS, estimate_memory
 from cism_core.models.checkpoint import open_checkpoint
@@ -98,4 +99,6 @@ __all__ = [
     "mean_nll",
     "open_checkpoint",
     "read_bandwidth",
+    "trim_heap",
+    "use_one_heap",
 ]
