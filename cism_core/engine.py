@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -235,7 +236,8 @@ class Engine:
     ) -> Request:
         """Read each choice's text with a `ReplyParser(request.chat)`."""
         use = tool_use(tools, tool_choice, parallel_tool_calls)
-        chat = self._template.render(messages, tools=tools if use else (), variables=variables)
+        check = partial(self._preparer.refuse_if_huge, params=params, name="messages")
+        chat = self._template.render(messages, tools if use else (), variables, check)
         grammar = self._compiler.compile(params.structure, use, chat)
         return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat)
 

@@ -1,7 +1,7 @@
 """Turns a conversation into a prompt with the model's own chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -69,8 +69,12 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        check: Callable[[str], None] | None = None,
     ) -> ChatPrompt:
-        """`tools` are in the shape of OpenAI's chat API. `variables` are extra ones for the template."""
+        """`tools` are in the shape of OpenAI's chat API. `variables` are extra ones for the template.
+
+        `check` may refuse the text, by raising, before it is tokenized.
+        """
         if not messages:
             raise PromptError("There must be at least one message.", "messages")
         if taken := {"messages", "tools"} & set(variables or ()):
@@ -80,6 +84,8 @@ class ChatTemplate:
             _disarm(tools, self._own_markers),
         )
         text = self._text(conversation, offered, _disarm(variables or {}, self._own_markers))
+        if check:
+            check(text)
 
         ending = text[-64:].rstrip()
         thinking: Thinking = "optional" if self._thinks and not ending.endswith(THINK_CLOSE) else "never"

@@ -1,8 +1,10 @@
 """Requests that share an engine."""
 
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from cism_core import (
@@ -11,6 +13,7 @@ from cism_core import (
     JsonSchema,
     Priority,
     QueueTimeoutError,
+    Regex,
     SamplingParams,
     SettingError,
     join_outputs,
@@ -248,3 +251,49 @@ def test_closing_ends_open_streams_and_refuses_new_ones(engine):
     assert [chunk.finish_reason for chunk in stream] == ["abort"]
     with pytest.raises(CismError, match="closed"):
         engine.generate("a")
+
+
+def random_params(rng):
+    structures = [None, None, SCHEMA, Regex("(ab|ba|xyz){3,30}"), Regex("[ab]+")]
+    return SamplingParams(
+        max_tokens=rng.choice([3, 17, 60]),
+        min_tokens=rng.choice([0, 3]),
+        n=rng.choice([1, 1, 3]),
+        temperature=rng.choice([0, 1]),
+        seed=rng.randrange(9),
+        frequency_penalty=rng.choice([0, 0.3]),
+        logit_bias=rng.choice([{}, {97: 9, 98: 9, 510: 7}]),
+        structure=rng.choice(structures),
+        stop=rng.choice([(), ("abab", "zx")]),
+        ignore_eos=rng.random() < 0.3,
+        logprobs=rng.choice([None, 2]),
+        prompt_logprobs=rng.choice([None, None, 1]),
+        spec_k=rng.choice([None, 0, 3, 16]),
+        priority=rng.randrange(4),
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_requests_at_random_times_give_the_bits_they_get_alone(load, seed):
+    rng = random.Random(seed)
+    plain = load(prefix_cache=False, max_batch=1)
+    engine = load(
+        max_batch=4, max_batch_tokens=rng.choice([6, 100]), prefill_chunk_tokens=rng.choice([3, 40])
+    )
+    with_blocks(engine, 9)
+    requests, outputs = [], []
+    for _ in range(30):
+        requests.append(submit(engine, PREFIX[: rng.randint(1, 70)], random_params(rng)))
+        for _ in range(rng.randrange(12)):
+            outputs += step(engine)
+    outputs += drain(engine)
+
+    for request in requests:
+        alone = plain.prepare(request.prompt, msgspec.structs.replace(request.params, spec_k=0))
+        for expected in plain.complete([alone]):
+            parts = [
+                output for output in outputs if (output.request, output.index) == (request, expected.index)
+            ]
+            assert bits(join_outputs(parts)) == bits(expected)
+            assert expected.finish_reason in ("stop", "length")
+    assert min(engine.stats().preemptions, engine.stats().spec_proposed) > 0

@@ -132,6 +132,8 @@ def test_a_huge_text_is_refused_from_its_start_but_a_long_one_that_fits_is_not(l
     engine = load("llama3")
     with pytest.raises(ContextLengthError, match=r"the prompt has over \d{6} tokens"):
         engine.prepare("x" * 2**23, SamplingParams())
+    with pytest.raises(ContextLengthError, match="the prompt has over"):
+        engine.prepare_chat([{"role": "user", "content": "x" * 2**20}], SamplingParams())
     engine.configure(context_length=30_002)
     assert len(engine.prepare(" parameters" * 30_000, SamplingParams()).prompt) == 30_001
     assert len(engine.prepare("x" * 2**18, SamplingParams(truncate_prompt_tokens=5)).prompt) == 5
