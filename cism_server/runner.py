@@ -1,7 +1,8 @@
-"""The scheduler coroutine: plan a step, await the engine thread, commit, publish."""
+"""The scheduler coroutine: give a model its turn on the engine thread, then publish what came of it."""
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,10 @@ from cism_core import Engine, Output, Request
 from cism_server.errors import ApiError, log
 
 T = TypeVar("T")
+
+# Waking the loop and writing to a socket take a core from the model for some 0.4 ms, a tenth of a small
+# model's step. So short steps are run and published together, for up to this long.
+TURN_SECONDS = 0.025
 
 
 class Runner:
@@ -34,7 +39,7 @@ class Runner:
         return sum(request.params.n for request in self._listeners)
 
     def submit(self, engine: Engine, request: Request, listener: Callable[[Output], None]) -> None:
-        """`listener` gets each output between two steps, so it should only store it."""
+        """`listener` gets each output between two turns, so it should only store it."""
         self._check_alive()
         engine.submit(request)
         self._listeners[request] = listener
@@ -62,7 +67,7 @@ class Runner:
                 if self._calls:
                     await self._make_call(thread)
                 if self._turns:
-                    await self._step(thread)
+                    await self._give_turn(thread)
                 elif not self._calls:
                     self._wake.clear()
                     await self._wake.wait()
@@ -74,24 +79,38 @@ class Runner:
         finally:
             thread.stop()
 
-    async def _step(self, thread: "_EngineThread") -> None:
+    async def _give_turn(self, thread: "_EngineThread") -> None:
         engine = self._turns[0]
-        if engine.has_work:
-            step = engine.plan(shared=len(self._turns) > 1)
-            # The handlers that the last commit woke run only now, beside this step.
-            await thread.start(partial(engine.run, step))
-            for output in engine.commit(step):
-                listeners = self._listeners
-                if (
-                    listener := listeners.pop(output.request, None)
-                    if output.last
-                    else listeners.get(output.request)
-                ):
-                    listener(output)
+        # The handlers that the last turn woke run only now, beside this one.
+        for output in await thread.start(partial(self._take_turn, engine)):
+            if listener := self._listeners.get(output.request):
+                if output.last:
+                    del self._listeners[output.request]
+                listener(output)
         if engine.has_work:
             self._turns.rotate(-1)
         else:
             self._turns.popleft()
+
+    def _take_turn(self, engine: Engine) -> list[Output]:
+        """On the engine thread: one step, or several if they are short and nobody is waiting."""
+        outputs: list[Output] = []
+        start = now = time.monotonic()
+        while engine.has_work:
+            step = engine.plan(shared=len(self._turns) > 1)
+            engine.run(step)
+            new = engine.commit(step)
+            outputs += new
+            before, now = now, time.monotonic()
+            next_end = now + (now - before)
+            if (
+                next_end - start > TURN_SECONDS
+                or len(self._turns) > 1
+                or self._calls
+                or any(map(_urgent, new))
+            ):
+                break
+        return outputs
 
     async def _make_call(self, thread: "_EngineThread") -> None:
         function, result = self._calls.popleft()
@@ -106,12 +125,17 @@ class Runner:
             raise engine_failure()
 
 
+def _urgent(output: Output) -> bool:
+    """A choice's first tokens and its end are never held for a later step."""
+    return output.finish_reason is not None or output.completion_tokens == len(output.token_ids)
+
+
 def engine_failure() -> ApiError:
     return ApiError("server_unavailable", "The engine has failed. The server's log has the cause.")
 
 
 class _EngineThread:
-    """An executor of one thread. It is a daemon, so that Ctrl-C need not wait for a model to load."""
+    """An executor of one thread. It is a daemon, so that a long call cannot keep the process from ending."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
