@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 
 import msgspec
 from aiohttp import hdrs, web
@@ -42,6 +42,8 @@ def create_app(
 
     `api_key=None` reads `CISM_API_KEY`, and `""` turns the key off. The engines stay the caller's to close.
     """
+    if "port" in options:
+        raise SettingError("the port is chosen by whatever runs the application, such as web.run_app")
     key = os.environ.get("CISM_API_KEY") if api_key is None else api_key
     settings = make_settings({**options, "api_key": key, "queue_size": queue_size})
     named = {engines.model_id: engines} if isinstance(engines, Engine) else engines
@@ -75,12 +77,7 @@ def build_app(settings: Settings) -> web.Application:
     app[SERVICE] = service = Service(settings)
     for routes in _ROUTES:
         app.add_routes(routes)
-
-    async def run(_: web.Application) -> AsyncIterator[None]:
-        async with service.running():
-            yield
-
-    app.cleanup_ctx.extend([run, admin.lifetime])
+    app.cleanup_ctx.extend([lambda _: service.running(), admin.lifetime])
     app.on_shutdown.append(lambda _: service.drain())
     app.on_response_prepare.append(add_cors_headers)
     return app

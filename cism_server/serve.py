@@ -53,30 +53,25 @@ def listen(host: str, port: int) -> socket.socket:
 async def _serve(listener: socket.socket, models: dict[str, str], settings: Settings) -> int:
     app = build_app(settings)
     service = app[SERVICE]
-    signalled = _watch_signals()
+    signalled = _watch_signals(service)
     runner = web.AppRunner(app, shutdown_timeout=0.5)  # `drain` has given the grace period by then
     await runner.setup()
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
     try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(event.wait()) for event in (signalled, service.runner.died)]
-            loading = group.create_task(_load(service, models, listener.getsockname()[1]))
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in (*tasks, loading):
-                task.cancel()
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+        await _load(service, models, listener.getsockname()[1])
+        endings = [asyncio.create_task(event.wait()) for event in (signalled, service.runner.died)]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await service.drain()  # still listening, so that /ready can answer 503
         await runner.cleanup()
     return 1 if service.runner.died.is_set() else 0
 
 
-def _watch_signals() -> asyncio.Event:
+def _watch_signals(service: Service) -> asyncio.Event:
     signalled = asyncio.Event()
 
     def handle(number: int) -> None:
-        if signalled.is_set():
+        if signalled.is_set() or not service.started.is_set():  # a load cannot be interrupted
             os._exit(128 + number)
         log.info("Stopping once open requests end. A second signal stops at once.")
         signalled.set()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 
 from aiohttp import web
 
@@ -58,8 +58,8 @@ class Service:
             if job.requests:
                 self._record(job)
 
-    @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Yields once, as aiohttp's `cleanup_ctx` wants."""
         task = asyncio.create_task(self._run())
         try:
             yield

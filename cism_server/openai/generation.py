@@ -20,6 +20,8 @@ from cism_server.openai.messages import Conversation
 from cism_server.openai.server_tools import CALC, CalcRounds, ServerCall, is_calc
 from cism_server.service import SERVICE
 
+_MOST_BYTES_A_WRITE = 2**16
+
 Prepare = Callable[[Engine], list[Request]]
 
 
@@ -124,8 +126,7 @@ async def generate(
         while not generation.finished:
             for output in await job.outputs():
                 await generation.add(output)
-        scored = requests[0].params.logprobs is not None  # thousands of small objects take a while to build
-        response = json_response(await asyncio.to_thread(form.reply) if scored else form.reply())
+        response = json_response(await asyncio.to_thread(form.reply))  # many scores take a while
         response.headers.update(headers)
         return response
 
@@ -150,13 +151,17 @@ async def _stream(generation: Generation, form: Format, stream: EventStream) -> 
         while not generation.finished:
             if data:
                 await stream.send(data)
-            data = b"".join(
-                [form.events(await generation.add(out)) for out in await generation.job.outputs()]
-            )
+                data = b""
+            for output in await generation.job.outputs():
+                data += form.events(await generation.add(output))
+                if len(data) > _MOST_BYTES_A_WRITE:  # a backlog, which must not hog the loop or memory
+                    await stream.send(data)
+                    await asyncio.sleep(0)
+                    data = b""
         data += form.closing()
     except ConnectionError:
         raise
     except Exception as error:  # noqa: BLE001 - the headers are out, so it goes as an event
         generation.job.fail(error)
-        data = form.failure(as_api_error(error))
+        data += form.failure(as_api_error(error))
     await stream.send(data + DONE)

@@ -70,10 +70,16 @@ async def test_a_mixed_batch_gives_each_what_it_gets_alone(client):
 
 
 async def test_one_stream_uses_everything_at_once(serve):
-    client = await serve(max_batch=1, prefill_chunk_tokens=16)
+    client = await serve(max_batch=1)
+    letters = {
+        "type": "array",
+        "items": {"type": "string", "pattern": "^[xyz]{40}$"},
+        "minItems": 25,
+        "maxItems": 25,
+    }
     fields = {
         "messages": user(PROMPT),
-        "response_format": SCHEMA | {"json_schema": {"schema": LIST | {"minItems": 150, "maxItems": 150}}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": letters}},
         "temperature": 0.8,
         "seed": 5,
         "frequency_penalty": 0.02,
