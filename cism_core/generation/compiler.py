@@ -75,4 +75,5 @@ class Compiler:
 
 
 def _compile(tokenizer: LLTokenizer, shape: ReplyShape) -> CompiledGrammar:
-    return CompiledGrammar(tokenizer, write_grammar(shape), shape.param)
+    is_json = shape.document is None or shape.document.language == "json_schema"
+    return CompiledGrammar(tokenizer, write_grammar(shape), shape.param, is_json=is_json)

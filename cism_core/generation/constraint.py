@@ -4,16 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
 
 from cism_core.errors import GenerationError, SchemaError
+from cism_core.generation.masks import MAX_DIGITS, Mask, allows, limit_digits, read_mask
 from cism_core.text.schemas import one_line
 
 T = TypeVar("T")
-
-Mask = NDArray[np.int32]
 
 # A grammar works on the engine thread, where every stream waits for it, and an ambiguous one gets slower
 # with each token. These bound its CPU time, at about ten times what the costliest sound grammars take.
@@ -26,8 +23,9 @@ _TOO_SLOW = "The grammar takes too long for a token. Make it simpler, or less am
 class CompiledGrammar:
     """Its matchers share one lexer, which grows as they use it: each request is faster for those before."""
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, param: str) -> None:
+    def __init__(self, tokenizer: LLTokenizer, source: str, param: str, *, is_json: bool) -> None:
         self.tokenizer = tokenizer
+        self.is_json = is_json
         self._source = source
         self._start: LLMatcher | None = None
         # Some faults show only in a mask. Look as far as the first choice, while it can still be a refusal.
@@ -88,20 +86,25 @@ class Constraint:
         """
         deadline = time.thread_time() + SECONDS_PER_DRAFT
         self._spare_seconds = min(self._spare_seconds + SECONDS_PER_MASK, SPARE_SECONDS)
-        masks = [self._ask(_mask)]
+        masks = [self._narrow(self._ask(read_mask), ())]
         if draft:
             # A copy rolls back by being dropped, in any grammar, and even from an error.
             trial = self._matcher.deep_copy()
             for token in draft:
-                if not masks[-1][token // 32] >> token % 32 & 1 or time.thread_time() > deadline:
+                if not allows(masks[-1], token) or time.thread_time() > deadline:
                     break
                 if not trial.consume_token(token) or trial.is_stopped() or trial.compute_ff_tokens():
                     break
-                mask = _mask(trial)
+                mask = read_mask(trial)
                 if trial.is_error():
                     break
-                masks.append(mask)
+                masks.append(self._narrow(mask, draft[: len(masks)]))
         return masks
+
+    def _narrow(self, mask: Mask, drafted: Sequence[int]) -> Mask:
+        if not self._grammar.is_json:
+            return mask
+        return limit_digits(mask, [*self._consumed[-MAX_DIGITS:], *drafted], self._grammar.tokenizer)
 
     def _ask(self, question: Callable[[LLMatcher], T]) -> T:
         if self._spare_seconds < 0:
@@ -119,7 +122,3 @@ class Constraint:
                 raise GenerationError(f"The grammar failed: {one_line(self._matcher.get_error())}")
         self._spare_seconds -= time.thread_time() - began
         return answer
-
-
-def _mask(matcher: LLMatcher) -> Mask:
-    return np.frombuffer(matcher.compute_bitmask(), np.int32)

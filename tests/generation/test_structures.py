@@ -81,6 +81,22 @@ def test_keys_keep_their_order_and_pushing_newlines_adds_none(engine):
         assert re.fullmatch(r'\{"zebra": (true|false), "apple": (true|false)\}', output.text)
 
 
+@pytest.mark.parametrize("spec_k", [0, 16])
+@pytest.mark.parametrize(
+    ("structure", "digits"),
+    [
+        (JsonSchema(INTEGER), 40),
+        (JsonSchema(record(count=INTEGER)), 40),
+        (JsonSchema({"type": "string", "maxLength": 60}), 60),
+        (JsonSchema({"type": "string", "pattern": "^[0-9]{60}$"}), 60),
+        (Regex("[0-9]{1,60}"), 60),
+    ],
+)
+def test_only_a_json_number_has_its_digits_limited(engine, structure, digits, spec_k):
+    output = engine.generate("a", structure=structure, logit_bias={ord("7"): 100}, spec_k=spec_k)
+    assert (output.text.count("7"), output.finish_reason) == (digits, "stop")
+
+
 def test_forced_tokens_take_no_steps_and_are_scored_when_asked(engine):
     structure = Regex("the first part [ab] the second part [ab] the end")
     chunks = list(engine.stream("a", structure=structure, spec_k=0))
