@@ -13,7 +13,7 @@ from functools import partial
 
 from aiohttp import web
 
-from cism_core import SettingError
+from cism_core import SettingError, use_one_heap
 from cism_server.app import build_app, served_names
 from cism_server.errors import log
 from cism_server.guards import is_loopback
@@ -27,6 +27,7 @@ _BACKLOG = 1024
 
 def serve(models: list[str], settings: Settings) -> int:
     """Serve until a signal comes or the engine fails. Returns the exit status."""
+    use_one_heap()
     names = served_names(models, settings)
     if settings.model_dir is not None and not os.path.isdir(settings.model_dir):
         raise SettingError(f"--model-dir {settings.model_dir} is not a folder")
