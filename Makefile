@@ -71,6 +71,7 @@ cluster: $(VENV)/.extra-cluster
 test-console: $(VENV)/.extra-test $(VENV)/.extra-test-console
 	$(BIN)/pytest tests/console $(ARGS)
 
+# Needs nginx on PATH.
 test-cluster: $(VENV)/.extra-test $(VENV)/.extra-cluster
 	$(BIN)/pytest tests/cluster $(ARGS)
 

@@ -44,11 +44,13 @@ class Server(Client):
         return int(kilobytes) / 1024
 
 
-@contextmanager
-def launch(command: Sequence[object], ready_path: str, **variables: str) -> Iterator[Server]:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def launch(command: Sequence[object], port: int, ready_path: str, **variables: str) -> Iterator[Server]:
     # Either server would take options from the environment, and the report would not show them.
     environment = {
         name: value
@@ -57,7 +59,9 @@ def launch(command: Sequence[object], ready_path: str, **variables: str) -> Iter
     }
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(arguments, stdout=log, stderr=log, env=environment | variables) as process,
+        subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, env=environment | variables
+        ) as process,
     ):
         try:
             server = Server(port, process, Path(log.name))
@@ -68,11 +72,15 @@ def launch(command: Sequence[object], ready_path: str, **variables: str) -> Iter
 
 
 def cism(model: str, *options: object, **variables: str) -> AbstractContextManager[Server]:
-    return launch([sys.executable, "-m", "cism_server", "serve", model, *options], "/ready", **variables)
+    port = free_port()
+    command = [sys.executable, "-m", "cism_server", "serve", model, "--port", port, *options]
+    return launch(command, port, "/ready", **variables)
 
 
 def llama(binary: Path, gguf: Path, *options: object) -> AbstractContextManager[Server]:
-    return launch([binary, "--model", gguf, "--jinja", *options], "/health")
+    port = free_port()
+    command = [binary, "--model", gguf, "--jinja", "--host", "127.0.0.1", "--port", port, *options]
+    return launch(command, port, "/health")
 
 
 def peer_features(binary: Path) -> str:

@@ -1,12 +1,11 @@
 """Reads what a model folder says about text: the tokenizer, the chat template, ends and defaults."""
 
-import contextlib
-import ctypes
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from cism_core.heap import trim_heap
 from cism_core.models.files import convert, read_json, read_text
 from cism_core.text.tokenizer import AddedToken, Tokenizer
 
@@ -45,9 +44,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             named[name] = convert(text, str, f"{name} of the tokenizer")
     added = convert(fields, _TokenizerConfig, "tokenizer_config.json").added_tokens_decoder
     tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), named, [added[n] for n in sorted(added)])
-    # Parsing frees more memory than the tokenizer keeps, and glibc holds on to it until told.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()  # parsing frees more memory than the tokenizer keeps
     return tokenizer
 
 

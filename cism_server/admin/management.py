@@ -1,11 +1,13 @@
 """Loading, unloading and tuning models while the server runs."""
 
 import asyncio
+import gc
 from typing import Literal
 
 import msgspec
 from aiohttp import web
 
+from cism_core import trim_heap
 from cism_server.admin.recipe import Name, Recipe, Stage, reason
 from cism_server.body import json_response, read_body
 from cism_server.errors import ApiError, log
@@ -135,13 +137,20 @@ async def loading(request: web.Request) -> web.Response:
 async def unload(request: web.Request) -> web.Response:
     """Unload an idle model, and return its memory."""
     body = await read_body(request, UnloadRequest)
-    registry = request.app[SERVICE].registry
-    name = body.model or registry.get(None).name
+    service = request.app[SERVICE]
+    name = body.model or service.registry.get(None).name
     if name in request.app[LOADER].progress:
         raise ApiError("model_busy", f"{name} is loading. Try again after that.", "model")
-    await registry.remove(name)
+    await service.registry.remove(name)
+    await service.runner.call(_return_memory)
     log.info("Unloaded %s", name)
     return json_response(ModelStatus(name, "unloaded"))
+
+
+def _return_memory() -> None:
+    """Closing an engine returns its weights. This is for its tokenizer and grammars."""
+    gc.collect()
+    trim_heap()
 
 
 @routes.post("/v1/models/runtime")

@@ -16,7 +16,7 @@ from cism_server.service import SERVICE
 
 routes = web.RouteTableDef()
 
-_PASSES = 3
+_PASSES = 7
 
 
 class CacheRequest(msgspec.Struct):
@@ -74,7 +74,8 @@ async def report(request: web.Request) -> web.Response:
         shared = not service.runner.idle
         await job.complete([decoding])
         shared |= len(service.jobs) > 1
-        size, rate = job.engine.info.weight_bytes, decoding.timings.tokens_per_second
+        size, rate = job.engine.model.weight_bytes, decoding.timings.tokens_per_second
+        effective = job.engine.model.decode_bytes * rate  # a token reads one row of the embedding, not all
     return json_response(
         CacheReport(
             model=job.model.name,
@@ -83,8 +84,8 @@ async def report(request: web.Request) -> web.Response:
             cold_scan_gbps=size / cold / 1e9,
             warm_to_cold_ratio=cold / warm,
             decode_tokens_per_second=rate,
-            decode_effective_gbps=size * rate / 1e9,
+            decode_effective_gbps=effective / 1e9,
             residency=residency(cold / warm),
-            decode_bottleneck=bottleneck(rate * warm, shared),
+            decode_bottleneck=bottleneck(effective * warm / size, shared),
         )
     )

@@ -1,17 +1,20 @@
 """The automatic benchmark: one generation, timed at each thread count, spec_k and act_precision."""
 
 import asyncio
+import os
+import shutil
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
+from subprocess import PIPE
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from cism_core import Engine, SettingError, open_checkpoint
+from cism_server.admin import torch_baseline
 from cism_server.admin.recipe import Recipe
 from cism_server.loading import Progress
 from cism_server.settings import SpecK, Threads
@@ -106,9 +109,9 @@ async def sweep(
     progress("first run", 0)
     baseline = await time()
     for name, values in sweeps.items():
-        for index, value in enumerate(values):
-            progress(f"sweep {name}", index / len(values))
+        for done, value in enumerate(values, 1):
             result.add(name, value, await time(**{name: value}))
+            progress(f"sweep {name}", done / len(values))
     if sweeps["spec_k"]:
         result.notes.append("The prompt asks for a copy of a text, which is speculation's best case.")
     await on_engine_thread(engine.close)
@@ -116,42 +119,52 @@ async def sweep(
     if plan.bench_act_int8 is not False and info.precision != "fp32":
         other = "fp32" if info.act_precision == "int8" else "int8"
         engine = await load(recipe.changed(act_precision=other))
-        progress("sweep act_precision", 0.5)
+        progress("sweep act_precision", 0)
         result.add("act_precision", info.act_precision, baseline)
         result.add("act_precision", other, await time())
         await on_engine_thread(engine.close)
     elif plan.bench_act_int8:
         result.notes.append("int8 activations were skipped: they need quantised weights.")
 
-    result.add("runtime", f"CISM {info.precision}", baseline)
     if plan.include_torch or plan.compile:
+        result.add("runtime", f"CISM {info.precision}", baseline)
         progress("torch baseline", 0)
         await _add_torch(result, recipe, prompt, bool(plan.compile))
     return result
 
 
 async def _add_torch(result: SweepResult, recipe: Recipe, prompt: list[int], compiled: bool) -> None:
-    if not (find_spec("torch") and find_spec("transformers")) or recipe.settings.random_weights:
-        result.notes.append("The torch baseline was skipped: it needs torch, transformers and real weights.")
+    if recipe.settings.random_weights:
+        result.notes.append("The torch baseline was skipped: it needs real weights.")
         return
     checkpoint = await asyncio.to_thread(
         open_checkpoint, recipe.source, revision=recipe.settings.revision, local_files_only=True
     )
     job = (str(checkpoint.folder), prompt, result.max_tokens, result.threads, compiled)
-    script = Path(__file__).with_name("torch_baseline.py")
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(sys.executable, "-P", script, stdin=pipe, stdout=pipe)
-    try:
-        output, _ = await asyncio.wait_for(child.communicate(msgspec.json.encode(job)), _TORCH_SECONDS)
-    except TimeoutError:
-        result.notes.append(f"The torch baseline was stopped after {_TORCH_SECONDS} s.")
-        return
-    finally:
-        if child.returncode is None:
-            child.kill()
-            await child.wait()
-    if child.returncode:
-        result.notes.append("The torch baseline failed. Its error is in the log.")
+    status, output = await _run_baseline(msgspec.json.encode(job))
+    if status == torch_baseline.NOT_INSTALLED:
+        advice = "Set CISM_TORCH_PYTHON to a Python that has torch and transformers."
+        result.notes.append(f"The torch baseline was skipped. {advice}")
+    elif status:
+        result.notes.append("The torch baseline failed, or ran out of time. See the log.")
     else:
         speed = msgspec.json.decode(output.splitlines()[-1], type=Speed)
         result.add("runtime", f"torch fp32, {'compiled' if compiled else 'eager'}", speed)
+
+
+async def _run_baseline(job: bytes) -> tuple[int, bytes]:
+    """The child's exit status and output."""
+    # transformers may pin another version of tokenizers than ours, and so need an environment of its own.
+    python = shutil.which(os.environ.get("CISM_TORCH_PYTHON") or sys.executable)
+    if python is None:
+        return torch_baseline.NOT_INSTALLED, b""
+    command = (python, "-P", torch_baseline.__file__)
+    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
+    output = b""
+    try:
+        with suppress(TimeoutError):
+            output, _ = await asyncio.wait_for(child.communicate(job), _TORCH_SECONDS)
+    finally:
+        if child.returncode is None:
+            child.kill()
+    return await child.wait(), output

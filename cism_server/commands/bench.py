@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_option(parser, "--spec-sweep", integers, "N,N", "draft lengths (default: 0,2,4,8,12,16)")
     add_switch(parser, "--no-act-sweep", "do not compare int8 and fp32 activations")
-    add_switch(parser, "--include-torch", "time transformers too, if it and torch are installed")
+    add_switch(parser, "--include-torch", "time transformers too, in this Python or in $CISM_TORCH_PYTHON")
     add_switch(parser, "--compile", "the same, through torch.compile")
     add_switch(parser, "--json", "print JSON")
     model = ("precision", "act_precision", "revision", "local_files_only", "random_weights")

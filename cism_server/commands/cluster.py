@@ -18,10 +18,11 @@ from cism_server.settings import add_options, read_settings
 ROUTER_OPTIONS = {
     "--policy": "cache_aware",
     "--balance-abs-threshold": 4,  # its own 64 would pile whole CPU batches on one replica
+    "--cb-failure-threshold": 2,  # below its 5 tries, which would otherwise all go to a dead replica
+    "--cb-timeout-duration-secs": 10,
     "--health-check-endpoint": "/ready",
     "--health-check-interval-secs": 2,
     "--worker-startup-check-interval": 1,
-    "--log-level": "warning",
 }
 
 

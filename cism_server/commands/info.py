@@ -1,7 +1,6 @@
 """`cism info`: what this machine offers, and what a model would need of it."""
 
 import argparse
-import platform
 
 from cism_core import (
     PRECISIONS,
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
     (threads, why), (best, *others), memory = default_threads(), kernels(), available_memory()
-    print(f"CPU      {platform.machine()}: {' '.join(cpu_features()) or 'no vector instructions'}")
+    print(f"CPU      {' '.join(cpu_features())}")
     print(f"Kernel   {best}" + (f" (--kernel also takes {', '.join(others)})" if others else ""))
     print(f"Threads  {threads} ({why})")
     print(f"Memory   {memory / _MB:,.0f} MB available")

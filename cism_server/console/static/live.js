@@ -17,13 +17,13 @@ function tile(title, field, caption, leastTop) {
 export function record(stats) {
   const total = (field) => Object.values(stats.models).reduce((sum, model) => sum + model[field], 0);
   const blocks = total("blocks_total");
-  const percent = (field) => (blocks && (100 * total(field)) / blocks);
+  const percent = (field) => blocks && Math.round((1e4 * total(field)) / blocks) / 100;
   const [running, waiting] = [total("running"), total("waiting")];
   samples.push({ rate: total("tokens_per_second"), open: running + waiting, kv: percent("blocks_used") });
   if (samples.length > LENGTH) samples.shift();
   $("live").replaceChildren(
     tile("Throughput", "rate", "tokens/s", 10),
-    tile("Queue", "open", `${running} running, ${waiting} waiting`, 4),
+    tile("Queue", "open", `open: ${running} running, ${waiting} waiting`, 4),
     tile("KV cache", "kv", `% in use, ${number(percent("blocks_cached"))}% cached`, 1),
   );
 }

@@ -5,27 +5,28 @@ import { changes, models, refreshModels, setup } from "./session.js";
 const KEEP_WARM_SECONDS = 1;
 
 function card(model) {
-  const note = element("div", {});
-  const button = (label, action, className = "") => {
-    const onclick = () => action().catch((error) => note.replaceChildren(failure(error.message)));
-    return element("button", { className, onclick }, label);
-  };
-  const isOn = (toggle) => toggle.ariaPressed === "true";
+  const locked = model.page_lock_bytes > 0;
+  const warm = model.keep_warm > 0;
+  const note = element("div", {}, locked ? hint(`${number(model.page_lock_bytes / 2 ** 20)} MB are locked in memory.`) : "");
 
-  async function tune(change) {
-    const state = await call("v1/models/runtime", { model: model.id, ...change });
-    lock.ariaPressed = state.page_lock_bytes > 0;
-    warm.ariaPressed = state.keep_warm_active;
-    note.replaceChildren();
-    if (state.page_lock_bytes) note.append(hint(`${number(state.page_lock_bytes / 2 ** 20)} MB are locked in memory.`));
-    if (state.page_lock_error) note.append(failure(state.page_lock_error));
+  function button(label, action, body, properties) {
+    async function onclick() {
+      try {
+        const reply = await call(`v1/models/${action}`, { model: model.id, ...body });
+        if (reply.page_lock_error) throw new Error(reply.page_lock_error);
+        await refreshModels();
+      } catch (error) {
+        note.replaceChildren(failure(error.message));
+      }
+    }
+    return element("button", { onclick, ...properties }, label);
   }
 
-  const lock = button("Lock pages", () => tune({ lock_pages: !isOn(lock) }));
-  const warm = button("Keep warm", () => tune({ keep_warm: isOn(warm) ? 0 : KEEP_WARM_SECONDS }));
-  const unload = button("Unload", () => call("v1/models/unload", { model: model.id }).then(refreshModels), "danger");
-  tune({}).catch((error) => note.replaceChildren(hint(error.message)));
-
+  const buttons = [
+    button("Lock pages", "runtime", { lock_pages: !locked }, { ariaPressed: locked }),
+    button("Keep warm", "runtime", { keep_warm: warm ? 0 : KEEP_WARM_SECONDS }, { ariaPressed: warm }),
+    button("Unload", "unload", {}, { className: "danger" }),
+  ];
   const facts = {
     Weights: `${number(model.weight_mb)} MB`,
     Context: `${number(model.context_length)} tokens`,
@@ -40,12 +41,8 @@ function card(model) {
     { className: "card model", ariaLabel: model.id },
     element("div", { className: "heading" }, title, element("span", { className: "pill" }, model.precision)),
     definitions("facts", facts),
-    element("div", {}, element("div", { className: "row" }, lock, warm, unload), note),
+    element("div", {}, element("div", { className: "row" }, ...buttons), note),
   );
-}
-
-function showCards() {
-  if (location.hash === "#models") $("model-cards").replaceChildren(...models.map(card));
 }
 
 const form = $("load-form");
@@ -57,5 +54,4 @@ onSubmit(form, $("loads"), async (show) => {
   await refreshModels();
   show();
 });
-changes.addEventListener("change", showCards);
-addEventListener("hashchange", showCards);
+changes.addEventListener("change", () => $("model-cards").replaceChildren(...models.map(card)));

@@ -173,7 +173,7 @@ function reset() {
 }
 
 function showSliders() {
-  for (const output of $("sampling").querySelectorAll("output")) output.value = output.nextElementSibling.value;
+  for (const shown of $("sampling").querySelectorAll(".slider b")) shown.textContent = shown.nextElementSibling.value;
 }
 
 $("composer").addEventListener("submit", (event) => {

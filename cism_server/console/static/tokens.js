@@ -17,7 +17,7 @@ function scoredTokens(logprobs) {
 
 function shaded(text, score) {
   const span = element("span", { className: "token" }, text);
-  span.style.setProperty("--doubt", 1 - Math.exp(score.logprob));
+  span.style.setProperty("--doubt", (1 - Math.exp(score.logprob)) ** 2);
   scores.set(span, score);
   return span;
 }

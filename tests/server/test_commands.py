@@ -1,0 +1,98 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from cism_core import PRECISIONS, Engine, default_threads, kernels
+from cism_server.cli import main
+from tests.server.harness import user
+
+
+def chat(monkeypatch, lines, *arguments):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    return main(["chat", *map(str, arguments), "--threads", "1"])
+
+
+def test_chat_remembers_the_conversation_until_it_is_cleared(monkeypatch, capsys, smollm2):
+    engine = Engine.from_pretrained(smollm2)
+    opening = [{"role": "system", "content": "Be brief."}]
+
+    def reply(messages):
+        return engine.generate(engine.format_chat(opening + messages), 6).text
+
+    first = reply(user("I am Ada."))
+    second = reply([*user("I am Ada."), {"role": "assistant", "content": first}, *user("Who am I?")])
+    afresh = reply(user("Who am I?"))
+    monkeypatch.setenv("CISM_MAX_TOKENS", "6")
+    lines = ["I am Ada.", "Who am I?", "/clear", "", "Who am I?", "/exit", "unread"]
+    assert chat(monkeypatch, lines, smollm2, "--system", "Be brief.") == 0
+    out, err = capsys.readouterr()
+    assert out == f"{first}\n{second}\n{afresh}\n" and second != afresh
+    assert err.count("tokens/s") == 3
+
+
+def test_chat_survives_a_full_context_and_prints_no_control_characters(monkeypatch, capsys, tiny_llama):
+    lines = ["~" * 700, "hello"]
+    options = ("--context-length", 600, "--temperature", 2, "--seed", 1)
+    assert chat(monkeypatch, lines, tiny_llama, *options) == 0
+    out, err = capsys.readouterr()
+    engine = Engine.from_pretrained(tiny_llama, context_length=600)
+    raw = engine.generate(engine.format_chat(user("hello")), None, 2, seed=1).text
+    controls = {chr(code) for code in (*range(32), *range(127, 160))} - set("\n\t")
+    assert "/clear starts afresh.\n" in err and controls & set(raw)
+    assert out == "".join(character for character in raw if character not in controls) + "\n"
+
+
+def test_chat_refuses_a_model_without_a_template_at_once(monkeypatch, capsys, tiny_model):
+    assert chat(monkeypatch, [], tiny_model("gpt2")) == 1
+    assert "--chat-template" in capsys.readouterr().err
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_chat(smollm2):
+    command = [sys.executable, "-m", "cism_server", "chat", smollm2, "--threads", "1"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as process:
+        process.stdin.write(b"Write a long story about a lighthouse.\n")
+        process.stdin.flush()
+        os.read(process.stdout.fileno(), 1)
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == 0 and b"stopped" in err
+
+
+def test_bench_prints_the_sweep_as_json_or_as_a_table(capsys, tiny_llama):
+    command = ["bench", str(tiny_llama), "--max-tokens", "8", "--threads", "2", "--spec-sweep", "0,3"]
+    assert main([*command, "--json", "--no-act-sweep"]) == 0
+    trials = [(trial["sweep"], trial["setting"]) for trial in json.loads(capsys.readouterr().out)["trials"]]
+    assert trials == [("threads", "1"), ("threads", "2"), ("spec_k", "0"), ("spec_k", "3")]
+    assert main(command) == 0
+    assert capsys.readouterr().out.count("fastest") == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["bench", "any", "--spec-sweep", "17"], "spec_sweep"),
+        (["chat", "any", "--temperature", "3"], "temperature"),
+        (["cluster", "any", "--replicas", "0"], "replica"),
+    ],
+)
+def test_a_bad_option_is_one_line_before_any_model_is_opened(capsys, arguments, cause):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_info_gives_the_sizes_that_a_load_would(capsys, smollm2):
+    assert main(["info"]) == 0
+    machine = capsys.readouterr().out
+    assert kernels()[0] in machine and default_threads()[1] in machine
+    assert main(["info", smollm2]) == 0
+    rows = {line.split()[0]: line.split()[1] for line in capsys.readouterr().out.splitlines()[-4:]}
+    assert tuple(rows) == PRECISIONS
+    assert float(rows["fp32"]) == pytest.approx(134_515_008 * 4 / 2**20, rel=0.01)  # its parameters
+    assert float(rows["int8"]) == pytest.approx(Engine.from_pretrained(smollm2).info.weight_mb, rel=0.01)
