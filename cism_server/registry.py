@@ -49,7 +49,6 @@ class ServedModel:
 
     async def close(self) -> None:
         """Let open requests finish, then return the memory."""
-        self.set_keep_warm(0)
         while self.open_requests or (self.engine.has_work and not self._runner.died.is_set()):
             await asyncio.sleep(0.02)
         await self._runner.call(self.engine.close)
@@ -90,7 +89,7 @@ class Registry:
             except OSError as error:
                 log.warning("The pages of %s stay unlocked: %s", name, error)
         if old is not None:
-            await asyncio.shield(old.close())
+            await self._retire(old)
         return model
 
     async def remove(self, name: str | None) -> None:
@@ -98,4 +97,9 @@ class Registry:
         if model.open_requests:
             raise ApiError("model_busy", f"{model.name} has open requests. Try again when they end.", "model")
         del self.models[model.name]
-        await asyncio.shield(model.close())  # even if the caller hangs up
+        await self._retire(model)
+
+    async def _retire(self, model: ServedModel) -> None:
+        model.set_keep_warm(0)
+        if all(other.engine is not model.engine for other in self.models.values()):  # it may have two names
+            await asyncio.shield(model.close())  # even if the caller hangs up

@@ -1,7 +1,7 @@
 """`/v1/completions`, and `/v1/batch`, which differs only in its seeds and its envelope."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import msgspec
 from aiohttp import web
@@ -40,6 +40,8 @@ class _TextRequest(GenerationRequest, kw_only=True):
         if len(prompts) * params.n > MAX_SEQUENCES:
             message = f"A request may hold at most {MAX_SEQUENCES} sequences (prompts times `n`)."
             raise ApiError("invalid_parameter", message, field)
+        if not all(isinstance(prompt, str | list) for prompt in prompts):
+            raise ApiError("invalid_prompt", f"`{field}` mixes token ids with whole prompts.", field)
 
         def prepare(engine: Engine) -> list[Request]:
             return [
@@ -53,13 +55,9 @@ class CompletionRequest(_TextRequest, kw_only=True):
     prompt: str | list[int | str | list[int]]
 
     def prompts(self) -> list[Prompt]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        if tokens := [item for item in self.prompt if isinstance(item, int)]:
-            if len(tokens) < len(self.prompt):
-                raise ApiError("invalid_prompt", "`prompt` mixes token ids with whole prompts.", "prompt")
-            return [tokens]
-        return [item for item in self.prompt if not isinstance(item, int)]
+        """Goes by the first item, since a walk over millions would stall the loop. The engine checks ids."""
+        single = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
+        return cast(list[Prompt], [self.prompt] if single else self.prompt)
 
 
 class BatchRequest(_TextRequest, kw_only=True):

@@ -172,7 +172,9 @@ def _add_item(messages: list[Message], item: InputItem, place: str) -> None:
 
     match item:
         case InputItem(type="message" | None, role="assistant"):
-            turn().content = join_parts(turn().content, place) + join_parts(item.content, f"{place}.content")
+            message = turn()
+            message.content = message.content if isinstance(message.content, list) else []
+            message.content.append(ContentPart("text", join_parts(item.content, f"{place}.content")))
         case InputItem(type="message" | None) if item.role is not None and item.content is not None:
             messages.append(Message(item.role, join_parts(item.content, f"{place}.content")))
         case InputItem(type="reasoning"):

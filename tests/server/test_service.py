@@ -95,6 +95,12 @@ async def test_a_swapped_model_finishes_its_requests(serve, tiny_llama):
         assert (await error_of(response, 503))["code"] == "server_unavailable"
 
 
+async def test_an_engine_with_two_names_survives_the_loss_of_one(serve, engine_for):
+    client = await serve(dict.fromkeys("ab", engine_for("llama")))
+    await client.app[SERVICE].registry.remove("a")
+    assert (await client.post(TEXT))["model"] == "b"
+
+
 async def test_an_engine_outlives_its_application(client):
     async with client.busy():
         await client.runner.cleanup()

@@ -180,6 +180,7 @@ async def test_an_empty_prompt_needs_a_bos(serve, tmp_path):
         (TEXT, {"prompt": [-1]}, "invalid_prompt", "prompt"),
         (TEXT, {"prompt": [[5], [2**70]]}, "invalid_prompt", "prompt"),
         (TEXT, {"prompt": [5, "a"]}, "invalid_prompt", "prompt"),
+        (TEXT, {"prompt": ["a", 5]}, "invalid_prompt", "prompt"),
         (TEXT, {"prompt": []}, "invalid_prompt", "prompt"),
         (TEXT, {"prompt": [[]]}, "invalid_prompt", "prompt"),
         (TEXT, {"prompt": None}, "invalid_parameter", "prompt"),
