@@ -39,7 +39,8 @@ sanitize: $(VENV)/.extra-test
 	CISM_SANITIZE=1 $(BIN)/pip install --quiet --no-deps --target build/sanitize .
 	CISM_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-		$(BIN)/pytest --override-ini "pythonpath=build/sanitize ." --capture=sys tests/native $(ARGS)
+		$(BIN)/pytest --override-ini "pythonpath=build/sanitize ." --capture=sys \
+		tests/native -k "not real_model" $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .

@@ -10,7 +10,11 @@
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define TILE static TARGET
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL /* with a check on every access, the unrolled tiles take minutes to compile */
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 enum { PARTS = CISM_LANES / WIDTH }; /* registers that hold 16 lanes */
 
