@@ -35,6 +35,7 @@ class BuildNative(build_ext):
             extension.depends = headers  # this also puts them in the sdist
         super().finalize_options()
         self.parallel = self.parallel or os.cpu_count()
+        self.force = True  # what lies in the build folder may have been built with other flags
 
     def build_extensions(self) -> None:
         sanitize = os.environ.get("CISM_SANITIZE") == "1"
@@ -42,7 +43,7 @@ class BuildNative(build_ext):
         checks = SANITIZE if sanitize else []
         directives = {"boundscheck": sanitize, "wraparound": False, "cdivision": True, "language_level": 3}
         translated: Any = cythonize(  # type: ignore[no-untyped-call]
-            self.extensions, build_dir=self.build_temp, compiler_directives=directives, quiet=True
+            self.extensions, build_dir=self.build_temp, compiler_directives=directives, quiet=True, force=True
         )
         for extension, result in zip(self.extensions, translated, strict=True):
             extension.sources = result.sources
