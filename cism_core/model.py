@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cism_core import machine
 from cism_core.errors import ModelError, SettingError
-from cism_core.models.calibration import calibrate
+from cism_core.models.calibration import KV_TOKENS, calibrate
 from cism_core.models.checkpoint import Checkpoint
 from cism_core.models.hub import Progress
 from cism_core.models.packed_cache import CacheEntry
@@ -25,7 +25,7 @@ __all__ = ["PRECISIONS", "STAGE_NAMES", "Model", "estimate_memory"]
 
 # Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
 _ARITHMETIC = 1
-_HEADROOM = 128 << 20  # for scratch and a first few KV blocks
+_SCRATCH_BYTES = 128 << 20
 _DESCRIPTIONS = {
     "fp32": "none",
     "int8": "8-bit integers in groups of 32",
@@ -95,9 +95,7 @@ class Model:
             self.cache_path = entry.path
             return checksum
         calibrated = worth_caching and any(slot.four_bit for slot in weights.slots)
-        importance = (
-            calibrate(checkpoint, weights.slots, self.kernel, threads, progress) if calibrated else {}
-        )
+        importance = calibrate(checkpoint, weights, self.kernel, threads, progress) if calibrated else {}
         weights.fill(checkpoint.tensors, importance, self.kernel, threads, progress)
         checksum = weights.checksum(threads)
         if entry and entry.save(checksum):
@@ -175,13 +173,16 @@ def _checked_threads(threads: int) -> int:
     return threads
 
 
+def _least_memory(checkpoint: Checkpoint, precision: str) -> int:
+    """With the KV cache that calibrating takes, which is also about the least that is of use."""
+    weight_bytes, token_bytes = estimate_memory(checkpoint, precision)
+    return weight_bytes + KV_TOKENS * token_bytes + _SCRATCH_BYTES
+
+
 def _check_memory(checkpoint: Checkpoint, precision: str) -> None:
-    available = machine.available_memory()
-    needed = estimate_memory(checkpoint, precision)[0] + _HEADROOM
+    available, needed = machine.available_memory(), _least_memory(checkpoint, precision)
     if needed > available:
-        fitting = [
-            name for name in PRECISIONS if estimate_memory(checkpoint, name)[0] + _HEADROOM <= available
-        ]
+        fitting = [name for name in PRECISIONS if _least_memory(checkpoint, name) <= available]
         raise ModelError(
             f"Cannot load {checkpoint.model_id!r}: it needs {needed >> 20:,} MB at {precision}, and only "
             f"{available >> 20:,} MB are available; "

@@ -24,7 +24,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(tiny_llama, settings, mess
 @pytest.mark.parametrize(("megabytes", "advice"), [(400, "try --precision int8"), (100, "a smaller model")])
 def test_a_model_too_large_for_memory_is_refused_with_advice(smollm2, monkeypatch, megabytes, advice):
     monkeypatch.setattr(machine, "available_memory", lambda: megabytes << 20)
-    with pytest.raises(ModelError, match=f"needs 641 MB at fp32, and only {megabytes} MB .*{advice}"):
+    with pytest.raises(ModelError, match=f"needs 686 MB at fp32, and only {megabytes} MB .*{advice}"):
         load(smollm2, precision="fp32")
 
 

@@ -1,10 +1,11 @@
 """Measures how much each input of each matrix matters, on text that the model writes itself.
 
-The int8 model samples from a fixed seed, so this needs no data set, and gives the same bits with any kernel
-and thread count.
+A quickly quantised model samples from a fixed seed. So this needs no data set, takes little more memory than
+serving will, and gives the same bits with any kernel and thread count.
 """
 
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from cism_core import machine
 from cism_core.errors import ModelError
 from cism_core.models.checkpoint import Checkpoint
 from cism_core.models.hub import Progress
-from cism_core.models.precisions import Slot, plan_slots
 from cism_core.models.weights import Importance, Weights
 from cism_core.native.attention import block_bytes
 from cism_core.native.transformer import Transformer
@@ -21,19 +21,19 @@ from cism_core.step import BLOCK_SIZE, Chunk, Pick, Sampler
 _SEED = 0
 _TEXTS = 32
 _LENGTH = 128
+_AT_ONCE = 8
+KV_TOKENS = _AT_ONCE * _LENGTH
 _SITES = {"query": 0, "key": 0, "value": 0, "output": 1, "gate": 2, "up": 2, "down": 3}
 _FLOOR = 1e-3  # of a matrix's median: an input that these texts never used may still matter a little
 
 
 def calibrate(
-    checkpoint: Checkpoint, slots: list[Slot], kernel: str, threads: int, progress: Progress
+    checkpoint: Checkpoint, weights: Weights, kernel: str, threads: int, progress: Progress
 ) -> Importance:
-    """The mean square of each input of the 4-bit slots, relative to the slot's largest."""
-    architecture = checkpoint.architecture
-    weights = Weights(plan_slots(checkpoint, "int8"))
+    """The mean square of each input of the 4-bit slots, relative to the slot's largest. Fills `weights`."""
     weights.fill(checkpoint.tensors, {}, kernel, threads, lambda _, done: progress("calibrating", done / 5))
     transformer = Transformer(
-        architecture,
+        checkpoint.architecture,
         weights.tensors,
         token_count=checkpoint.token_count,
         kernel=kernel,
@@ -41,28 +41,15 @@ def calibrate(
         quantise_activations=True,
         half_kv=True,
     )
-    blocks = _LENGTH // BLOCK_SIZE
-    transformer.set_pool(machine.allocate(_TEXTS * blocks * block_bytes(architecture, True)))
+    pool_bytes = KV_TOKENS // BLOCK_SIZE * block_bytes(checkpoint.architecture, True)
+    transformer.set_pool(machine.allocate(pool_bytes))
     squares = transformer.record_squares()
-
-    texts = _openings(checkpoint)
-    tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(_TEXTS)]
-    length = min(_LENGTH, architecture.max_context)
-    start = 0
-    for end in range(len(texts[0]), length + 1):
-        chunks = [
-            Chunk(text, start, end, table, [Pick(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
-            for n, (text, table) in enumerate(zip(texts, tables, strict=True))
-        ]
-        for text, (picked,) in zip(texts, transformer.run(chunks), strict=True):
-            if picked.token is None:
-                raise ModelError(f"Cannot calibrate {checkpoint.model_id!r}: its logits are not finite.")
-            text.append(picked.token)
-        start = end
-        progress("calibrating", 0.2 + 0.8 * end / length)
+    for first in range(0, _TEXTS, _AT_ONCE):
+        for done in _write_texts(checkpoint, transformer, range(first, first + _AT_ONCE)):
+            progress("calibrating", 0.2 + 0.8 * (first + done * _AT_ONCE) / _TEXTS)
 
     importance = {}
-    for slot in slots:
+    for slot in weights.slots:
         if slot.four_bit:
             layer, _, part = slot.name.partition(".")
             sums = (squares[int(layer), _SITES[part]] if slot.in_body else squares[-1, 0])[: slot.shape[1]]
@@ -71,8 +58,22 @@ def calibrate(
     return importance
 
 
-def _openings(checkpoint: Checkpoint) -> list["array[int]"]:
-    """Each text opens with another common token. From BOS alone, some models write only noise."""
+def _write_texts(checkpoint: Checkpoint, transformer: Transformer, numbers: range) -> Iterator[float]:
+    """Samples these texts side by side, and gives the share that is done after each step."""
+    # Each opens with another common token, as low ids are. From BOS alone, some models write only noise.
     bos = checkpoint.tokenizer.encode("")  # empty unless the model expects one
-    spacing = checkpoint.token_count // 4 // _TEXTS  # low ids are the common ones
-    return [array("i", [*bos, (n + 1) * spacing]) for n in range(_TEXTS)]
+    texts = [array("i", [*bos, (n + 1) * (checkpoint.token_count // 4 // _TEXTS)]) for n in numbers]
+    blocks = _LENGTH // BLOCK_SIZE
+    tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(len(texts))]
+    start, length = 0, min(_LENGTH, checkpoint.architecture.max_context)
+    for end in range(len(texts[0]), length + 1):
+        chunks = [
+            Chunk(text, start, end, table, [Pick(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
+            for n, text, table in zip(numbers, texts, tables, strict=True)
+        ]
+        for text, (picked,) in zip(texts, transformer.run(chunks), strict=True):
+            if picked.token is None:
+                raise ModelError(f"Cannot calibrate {checkpoint.model_id!r}: its logits are not finite.")
+            text.append(picked.token)
+        start = end
+        yield end / length

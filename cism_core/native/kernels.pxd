@@ -54,7 +54,8 @@ cdef extern from "isa/tiles.h" nogil:
         float (*exponentiate)(const float *x, int count, float peak, float scale, float *out) noexcept nogil
         int (*find_above)(const float *x, int start, int count, float floor) noexcept nogil
         void (*merge_softmax)(float *whole, const float *piece, int width) noexcept nogil
-        void (*pack)(const float *panels, const float *importance, const Unit *unit) noexcept nogil
+        void (*pack)(const float *panels, const float *importance, bint search,
+                     const Unit *unit) noexcept nogil
         void (*unpack)(const Unit *unit, float *panels) noexcept nogil
         uint32_t (*scan)(const uint8_t *data, size_t size) noexcept nogil
 

@@ -10,7 +10,10 @@ def pack(
     kernel: str,
     threads: int,
 ) -> None:
-    """Packs (rows, columns) into `out`. `importance` weighs each column's squared error."""
+    """Packs (rows, columns) into `out`.
+
+    `importance` weighs each column's squared error. Without it, 4-bit groups are fitted quickly and roughly.
+    """
 
 def scan(data: NDArray[np.uint8], kernel: str, threads: int) -> None:
     """Reads `data` once, as fast as the machine can."""

@@ -21,6 +21,7 @@ cdef struct Packing:
     int rows
     int columns
     const float *importance  # (groups * 32,)
+    bint search
     float *panels  # (threads, 2, groups * 32, 16)
 
 
@@ -42,7 +43,7 @@ def pack(const float[:, ::1] weights, const float[::1] importance, out, str kern
         padded[k] = 1 if importance is None else importance[k]
     cdef float *panels = <float *>arena.zeros(threads * depth * UNIT, sizeof(float))
     cdef Packing job = Packing(find_tiles(kernel), borrow_matrix(arena, out, rows, columns), &weights[0, 0],
-                               rows, columns, padded, panels)
+                               rows, columns, padded, importance is not None, panels)
     with nogil:
         run_team(threads, pack_program, &job)
 
@@ -64,7 +65,7 @@ cdef void pack_unit(void *context, int task, int thread) noexcept nogil:
         for row in range(min(UNIT, job.rows - task * UNIT)):
             panels[(row // LANES * depth + k) * LANES + row % LANES] = rows[row * job.columns + k]
     if unit.format != CISM_FP32:
-        job.tiles.pack(panels, job.importance, &unit)
+        job.tiles.pack(panels, job.importance, job.search, &unit)
 
 
 def scan(const uint8_t[::1] data, str kernel, int threads):

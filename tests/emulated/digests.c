@@ -39,7 +39,7 @@ static void check_codes(const cism_tiles *tiles, int format, const char *name) {
     float importance[DEPTH];
     for (int k = 0; k < DEPTH; k++) importance[k] = fabsf(inputs[0][k]) + 0.01f;
     memset(planes, 0, sizeof planes);
-    tiles->pack(weights[0], importance, &unit);
+    tiles->pack(weights[0], importance, 1, &unit);
     note(scales, cism_scales_offset(format, GROUPS));
     note(planes, sizeof planes);
     tiles->unpack(&unit, out);

@@ -45,7 +45,7 @@ def matrix():
 
 @pytest.mark.parametrize(("format", "bound"), [("int8", 0.007), ("int4", 0.11), ("fp4", 0.13)])
 def test_every_row_comes_back_close_whatever_its_size(matrix, format, bound):
-    found = unpacked(packed(matrix, format))
+    found = unpacked(packed(matrix, format, np.ones(COLUMNS, np.float32)))
     errors = np.linalg.norm(found[:ROWS, :COLUMNS] - matrix, axis=1)
     assert (errors <= bound * np.linalg.norm(matrix, axis=1)).all()
     assert not found[ROWS:].any()
@@ -57,7 +57,7 @@ def test_important_columns_are_kept_closer(format):
     importance = np.where(np.arange(COLUMNS) % 32 == 3, 1, 1e-3).astype(np.float32)
     plain, weighted = (
         np.abs(unpacked(packed(matrix, format, given))[:ROWS, :COLUMNS] - matrix)[:, 3::32].mean()
-        for given in (None, importance)
+        for given in (np.ones_like(importance), importance)
     )
     assert weighted < plain / 3
 

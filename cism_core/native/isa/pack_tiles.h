@@ -71,7 +71,7 @@ INLINE floats spanning_scale(int format, const floats *weights, floats *low) {
     return format == CISM_INT8 ? larger(high, -*low) / 127 : (high - *low) / top_level(format);
 }
 
-INLINE fit fit_group(int format, const floats *weights, const float *importance) {
+INLINE fit fit_group(int format, const floats *weights, const float *importance, int search) {
     floats low;
     const floats spanning = larger(spanning_scale(format, weights, &low), splat(1));
     fit best = {splat(1), splat(0), splat(INFINITY)};
@@ -82,8 +82,8 @@ INLINE fit fit_group(int format, const floats *weights, const float *importance)
     /* Grids from a little wider than the group to well inside it, each at several alignments. */
     const float top = top_level(format);
     const floats middle = low + spanning * (top / 2);
-    for (int i = -2; i < 8; i++)
-        for (int j = -2; j <= 2; j++) {
+    for (int i = search ? -2 : 0; i < (search ? 8 : 1); i++)
+        for (int j = search ? -2 : 0; j <= (search ? 2 : 0); j++) {
             const floats scale = spanning * (1 - 0.035f * i);
             refit(format, weights, importance, scale, top * (0.5f + j / 45.0f) - middle / scale, &best);
         }
@@ -121,7 +121,7 @@ INLINE uint8_t *code_address(int format, const cism_unit *unit, int row, int gro
     return unit->codes + group * cism_run_bytes(format) + cism_code_offset(format, unit->plane_stride, r, row);
 }
 
-INLINE void pack_unit(int format, const float *panels, const float *importance, const cism_unit *unit) {
+INLINE void pack_unit(int format, const float *panels, const float *importance, int search, const cism_unit *unit) {
     for (int row = 0; row < CISM_UNIT; row += WIDTH) {
         floats weights[CISM_GROUP], low, widest = splat(0);
         for (int g = 0; g < unit->groups; g++) {
@@ -133,7 +133,7 @@ INLINE void pack_unit(int format, const float *panels, const float *importance, 
         store(unit->scales + 4 * row, row_scale);
         for (int g = 0; g < unit->groups; g++) {
             for (int k = 0; k < CISM_GROUP; k++) weights[k] = load(panels + panel_index(unit, row, g, k)) * inverse;
-            const fit best = fit_group(format, weights, importance + g * CISM_GROUP);
+            const fit best = fit_group(format, weights, importance + g * CISM_GROUP, search);
             uint8_t *scales = unit->scales + cism_scales_offset(format, g) + row;
             store_bytes(scales, to_ints(best.scale));
             if (format != CISM_INT8) store_bytes(scales + CISM_UNIT, to_ints(best.zero));
@@ -164,9 +164,9 @@ INLINE void unpack_unit(int format, const cism_unit *unit, float *panels) {
         }
 }
 
-TILE void pack(const float *panels, const float *importance, const cism_unit *unit) {
+TILE void pack(const float *panels, const float *importance, int search, const cism_unit *unit) {
     const cism_unit own = *unit; /* a copy that the stores cannot alias */
-    WITH_FORMAT(own.format, pack_unit, panels, importance, &own);
+    WITH_FORMAT(own.format, pack_unit, panels, importance, search, &own);
 }
 
 TILE void unpack(const cism_unit *unit, float *panels) {

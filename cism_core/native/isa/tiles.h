@@ -114,8 +114,9 @@ typedef struct {
     /* A softmax in progress is float[16 + width]: its peak, its sum, and from 16 on its weighted values. */
     void (*merge_softmax)(float *whole, const float *piece, int width);
 
-    /* Between two CISM_FP32 panels and a quantised unit. `importance` weighs each column's squared error. */
-    void (*pack)(const float *panels, const float *importance, const cism_unit *unit);
+    /* Between two CISM_FP32 panels and a quantised unit. `importance` weighs each column's squared error.
+     * Without `search`, a 4-bit group gets the first grid that is tried. */
+    void (*pack)(const float *panels, const float *importance, int search, const cism_unit *unit);
     void (*unpack)(const cism_unit *unit, float *panels);
     uint32_t (*scan)(const uint8_t *data, size_t bytes); /* reads as fast as it can; gives an xor of it */
 } cism_tiles;
