@@ -43,6 +43,8 @@ cdef extern from "isa/tiles.h" nogil:
         const char *name
         void (*multiply_codes)(const Unit *unit, const Group *inputs, int tokens, float *out,
                                size_t out_stride, int ahead, int count) noexcept nogil
+        void (*multiply_batch)(const Unit *unit, const Group *inputs, int tokens, float *out,
+                               size_t out_stride) noexcept nogil
         void (*multiply_panels)(const Product *product, int count, int depth) noexcept nogil
         void (*mix_values)(const Product *product, int positions, int width) noexcept nogil
         void (*quantise)(const float *x, int groups, Group *out) noexcept nogil

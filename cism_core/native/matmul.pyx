@@ -10,6 +10,7 @@ from cism_core.native.team cimport share
 
 cdef enum:
     AHEAD = 512  # bytes that prefetching runs before the reads, in each stream
+    LEAST_BATCH = 24  # tokens from which multiply_batch repays its unpacking; the bits are the same
 
 cdef dict FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}
 
@@ -89,6 +90,13 @@ cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *
 
 cdef inline void multiply_codes(const Tiles *tiles, const Unit *unit, const Group *codes, int tokens,
                                 float *out, size_t out_stride) noexcept nogil:
+    cdef int batch = tokens - tokens % TOKEN_TILE
+    if batch >= LEAST_BATCH and tiles.multiply_batch != NULL:
+        tiles.multiply_batch(unit, codes, batch, out, out_stride)
+        if batch < tokens:
+            tiles.multiply_codes(unit, codes + batch * unit.groups, tokens - batch, out + batch * out_stride,
+                                 out_stride, 0, 0)
+        return
     # One pass prefetches just ahead of itself. Several take turns to prefetch the next unit.
     cdef int tile, passes = count_of(tokens, TOKEN_TILE), turn = count_of(unit.groups, passes)
     cdef int ahead = AHEAD // run_bytes(unit.format) if passes == 1 else unit.groups

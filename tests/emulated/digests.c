@@ -6,7 +6,7 @@
 
 #include "tiles.h"
 
-enum { GROUPS = 5, DEPTH = GROUPS * CISM_GROUP, ROWS = 13, BLOCKS = 7, WIDE = BLOCKS * CISM_LANES, PLANE = 1024 };
+enum { GROUPS = 11, DEPTH = GROUPS * CISM_GROUP, ROWS = 13, BLOCKS = 11, WIDE = BLOCKS * CISM_LANES, PLANE = 2048 };
 
 static uint64_t state, hash;
 static float inputs[ROWS][DEPTH], weights[BLOCKS][DEPTH * CISM_LANES], out[ROWS * DEPTH * CISM_LANES];
@@ -52,6 +52,10 @@ static void check_codes(const cism_tiles *tiles, int format, const char *name) {
             tiles->multiply_codes(&unit, groups[0], tokens, out, CISM_UNIT, 0, GROUPS);
             note(out, sizeof(float) * tokens * CISM_UNIT);
         }
+        memset(out, 0, sizeof out);
+        if (tiles->multiply_batch) tiles->multiply_batch(&unit, groups[0], CISM_TOKEN_TILE, out, CISM_UNIT);
+        else tiles->multiply_codes(&unit, groups[0], CISM_TOKEN_TILE, out, CISM_UNIT, 0, GROUPS);
+        note(out, sizeof(float) * CISM_TOKEN_TILE * CISM_UNIT);
     }
     report(tiles, name);
 }

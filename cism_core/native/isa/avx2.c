@@ -10,11 +10,13 @@
 
 enum { CODE_PARTS = 1, CODE_TOKENS = 4 };
 
-/* The empty asm pins each sum: GCC would otherwise reorder the additions and spill every product. */
+/* Holds a value in a register. GCC would otherwise reorder the additions and spill every product. */
+#define PIN(x) __asm__ volatile("" : "+x"(x))
+
 INLINE __m256i add_products(__m256i sum, int first, words nibbles, const int8_t *four) {
     const __m256i products = _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(load_int(four)));
     sum = first ? products : _mm256_add_epi16(sum, products);
-    __asm__ volatile("" : "+x"(sum));
+    PIN(sum);
     return sum;
 }
 
@@ -47,6 +49,7 @@ INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t 
     }
 }
 
+#define BATCH_TILES "avx2_batch.h"
 #include "table.h"
 
 const cism_tiles *cism_avx2(void) { return X86_HAS("avx2") && X86_HAS("fma") ? &table : NULL; }

@@ -5,6 +5,14 @@
 
 enum { UNIT_PARTS = CISM_UNIT / WIDTH };
 
+/* Groups past a unit's last are those of the next unit. */
+INLINE void prefetch_group(int format, const cism_unit *unit, int group) {
+    const size_t run = cism_run_bytes(format);
+    prefetch(unit->scales + cism_scales_offset(format, group));
+    UNROLL for (size_t line = 0; line < CISM_PLANES * run / 64; line++)
+        prefetch(unit->codes + group * run + line % CISM_PLANES * unit->plane_stride + line / CISM_PLANES * 64);
+}
+
 /* Adds one group of CODE_PARTS registers of rows to their sums, as cism_group lays down. */
 INLINE void add_group(int tokens, int format, const uint8_t *scales, const uint8_t *codes, size_t plane_stride,
                       const cism_group *inputs, floats (*sums)[UNIT_PARTS], int part) {
@@ -33,11 +41,7 @@ INLINE void code_tile(int tokens, int format, const cism_unit *unit, const cism_
         UNROLL for (int p = 0; p < UNIT_PARTS; p++) sums[t][p] = splat(0);
     for (int g = 0; g < unit->groups; g++, inputs += CISM_TOKEN_TILE) {
         const uint8_t *scales = unit->scales + cism_scales_offset(format, g), *codes = unit->codes + g * run;
-        if (g < count) {
-            prefetch(unit->scales + cism_scales_offset(format, g + ahead));
-            UNROLL for (size_t line = 0; line < CISM_PLANES * run / 64; line++)
-                prefetch(codes + ahead * run + line % CISM_PLANES * plane_stride + line / CISM_PLANES * 64);
-        }
+        if (g < count) prefetch_group(format, unit, g + ahead);
         _Pragma("GCC unroll 1") for (int part = 0; part < UNIT_PARTS; part += CODE_PARTS)
             UNROLL for (int t = 0; t < tokens; t += CODE_TOKENS)
                 add_group(tokens - t < CODE_TOKENS ? tokens - t : CODE_TOKENS, format, scales, codes, plane_stride,

@@ -3,10 +3,16 @@
 #include "float_tiles.h"
 #include "pack_tiles.h"
 #include "row_tiles.h"
+#ifdef BATCH_TILES
+#include BATCH_TILES
+#endif
 
 static const cism_tiles table = {
     .name = NAME,
     .multiply_codes = multiply_codes,
+#ifdef BATCH_TILES
+    .multiply_batch = multiply_batch,
+#endif
     .multiply_panels = multiply_panels,
     .mix_values = mix_values,
     .quantise = quantise,

@@ -98,6 +98,9 @@ typedef struct {
     /* A unit times 1 to 8 tokens: out[token][32]. Meanwhile prefetches `count` groups, from `ahead` on. */
     void (*multiply_codes)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
                            size_t out_stride, int ahead, int count);
+    /* The same for any multiple of 8 tokens, and faster when they are many. NULL where it would not be. */
+    void (*multiply_batch)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
+                           size_t out_stride);
     /* out[row][16 * block + lane] = sum over k < depth of inputs[row][k] * blocks[block][k][lane] */
     void (*multiply_panels)(const cism_product *product, int count, int depth);
     /* out[row][column] = sum over p < positions of inputs[row][p] * blocks[p / 16][p % 16][column] */
