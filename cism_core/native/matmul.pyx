@@ -9,7 +9,7 @@ from cism_core.native.kernels cimport (
 from cism_core.native.team cimport share
 
 cdef enum:
-    AHEAD = 512  # bytes that prefetching runs before the reads, in each stream
+    AHEAD = 384  # bytes that prefetching runs before the reads, in each stream
     LEAST_BATCH = 24  # tokens from which multiply_batch repays its unpacking; the bits are the same
 
 cdef dict FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}

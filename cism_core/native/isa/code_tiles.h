@@ -42,6 +42,11 @@ INLINE void code_tile(int tokens, int format, const cism_unit *unit, const cism_
     for (int g = 0; g < unit->groups; g++, inputs += CISM_TOKEN_TILE) {
         const uint8_t *scales = unit->scales + cism_scales_offset(format, g), *codes = unit->codes + g * run;
         if (g < count) prefetch_group(format, unit, g + ahead);
+        if (tokens == 1 && format != CISM_INT8) { /* short enough to unroll, which keeps the sums in registers */
+            UNROLL for (int part = 0; part < UNIT_PARTS; part += CODE_PARTS)
+                add_group(1, format, scales, codes, plane_stride, inputs, sums, part);
+            continue;
+        }
         _Pragma("GCC unroll 1") for (int part = 0; part < UNIT_PARTS; part += CODE_PARTS)
             UNROLL for (int t = 0; t < tokens; t += CODE_TOKENS)
                 add_group(tokens - t < CODE_TOKENS ? tokens - t : CODE_TOKENS, format, scales, codes, plane_stride,
