@@ -1,4 +1,4 @@
-/* What Cython cannot say: atomics, a pause, a hint to the sanitizer, and the floating-point mode. */
+/* What Cython cannot say: atomics, a pause, hints to the cache and the sanitizer, and the floating-point mode. */
 #ifndef CISM_CPU_H
 #define CISM_CPU_H
 
@@ -12,6 +12,8 @@ static inline void cism_add(int64_t *at, int64_t amount) { __atomic_fetch_add(at
 static inline int cism_advance(int64_t *at, int64_t seen) {
     return __atomic_compare_exchange_n(at, &seen, seen + 1, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
+
+static inline void cism_prefetch(const void *address) { __builtin_prefetch(address); }
 
 /* Tells AddressSanitizer, if it is there, that some allocated bytes are not to be touched. */
 #ifdef __SANITIZE_ADDRESS__

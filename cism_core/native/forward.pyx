@@ -6,7 +6,7 @@ from openmp cimport omp_get_wtime
 
 from cism_core.native.attention cimport Token, attend, query_of, remember
 from cism_core.native.kernels cimport GROUP, UNIT, count_of
-from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, multiply_unit, read_row
+from cism_core.native.matmul cimport Inputs, Matrix, expect, finish_input, multiply, multiply_unit, read_row
 from cism_core.native.network cimport (
     ACTIVATE, ATTEND, ATTENTION_INPUT, DOWN, DOWN_INPUT, GATE_UP, HEAD, LOGIT_ROWS, MLP_INPUT, NORM, OUTPUT,
     OUTPUT_INPUT, QKV, ROTATE, SAMPLE, SITES, Layer, Network, Norm, Rope, Site, Slice, Stage,
@@ -51,6 +51,7 @@ cdef void forward(void *piece, Worker *worker) noexcept nogil:
         share(worker, tokens, join_and_norm, &place)
         observe(worker, &place, ATTENTION_INPUT, &net.normed, tokens)
         lap(worker, &place, NORM)
+        expect(worker, &layer.output, 1)
         multiply(worker, &net.multiplier, layer.qkv, 3, &net.normed, tokens, net.qkv, net.qkv_stride)
         lap(worker, &place, QKV)
         share(worker, tokens * net.attention.kv_heads, place_heads, &place)
@@ -60,6 +61,7 @@ cdef void forward(void *piece, Worker *worker) noexcept nogil:
         share(worker, tokens, finish_attended, &place)
         observe(worker, &place, OUTPUT_INPUT, &net.attended, tokens)
         lap(worker, &place, ATTEND)
+        expect(worker, layer.gate_up, 2)
         multiply(worker, &net.multiplier, &layer.output, 1, &net.attended, tokens, net.branch, hidden_stride)
         place.branch_norm = &layer.output_norm
         lap(worker, &place, OUTPUT)
@@ -68,12 +70,15 @@ cdef void forward(void *piece, Worker *worker) noexcept nogil:
         share(worker, tokens, join_and_norm, &place)
         observe(worker, &place, MLP_INPUT, &net.normed, tokens)
         lap(worker, &place, NORM)
+        expect(worker, &layer.down, 1)
         multiply(worker, &net.multiplier, layer.gate_up, 2, &net.normed, tokens, net.activated.floats,
                  net.activated.stride)
         lap(worker, &place, GATE_UP)
         share(worker, tokens, activate, &place)
         observe(worker, &place, DOWN_INPUT, &net.activated, tokens)
         lap(worker, &place, ACTIVATE)
+        if index + 1 < net.layer_count:
+            expect(worker, layer[1].qkv, 3)
         multiply(worker, &net.multiplier, &layer.down, 1, &net.activated, tokens, net.branch, hidden_stride)
         place.branch_norm = &layer.down_norm
         lap(worker, &place, DOWN)

@@ -6,10 +6,11 @@ from cism_core.native.kernels cimport (
     CISM_FP4, CISM_FP32, CISM_INT4, CISM_INT8, GROUP, LANES, PLANES, TOKEN_TILE, UNIT, Product, code_offset,
     count_of,
 )
-from cism_core.native.team cimport share
+from cism_core.native.team cimport Streams, run_length, share
 
 cdef enum:
     AHEAD = 384  # bytes that prefetching runs before the reads, in each stream
+    EXPECTED = 16384  # and the most that a waiting thread fetches of each
     LEAST_BATCH = 24  # tokens from which multiply_batch repays its unpacking; the bits are the same
 
 cdef dict FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}
@@ -55,19 +56,38 @@ cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *m
                    const Inputs *inputs, int tokens, float *out, size_t out_stride) noexcept nogil:
     """One stage for `count` matrices that share their inputs. Their outputs lie side by side."""
     cdef Job job = Job(multiplier, matrices, inputs, tokens, out, out_stride)
+    share(worker, units_of(matrices, count), multiply_task, &job)
+
+
+cdef void expect(Worker *worker, const Matrix *matrices, int count) noexcept nogil:
+    """Names a later `multiply`, so that the thread fetches its first weights whenever it has to wait."""
+    cdef int units = units_of(matrices, count), length = run_length(worker, units)
+    cdef int index = min(worker.index * length, units - 1)
+    cdef const Matrix *matrix = locate(matrices, &index)
+    cdef Unit unit = unit_of(matrix, index)
+    cdef size_t size = min(<size_t>EXPECTED, length * unit.groups * run_bytes(unit.format))
+    worker.upcoming = Streams(<const char *>unit.codes, unit.plane_stride, PLANES, size // 64)
+
+
+cdef inline int units_of(const Matrix *matrices, int count) noexcept nogil:
     cdef int i, units = 0
     for i in range(count):
         units += matrices[i].units
-    share(worker, units, multiply_task, &job)
+    return units
+
+
+cdef inline const Matrix *locate(const Matrix *matrix, int *unit) noexcept nogil:
+    """Turns a number among several matrices' units into a matrix, and a number among its own."""
+    while unit[0] >= matrix.units:
+        unit[0] -= matrix.units
+        matrix += 1
+    return matrix
 
 
 cdef void multiply_task(void *context, int task, int thread) noexcept nogil:
     cdef const Job *job = <Job *>context
-    cdef const Matrix *matrix = job.matrices
     cdef int unit = task
-    while unit >= matrix.units:
-        unit -= matrix.units
-        matrix += 1
+    cdef const Matrix *matrix = locate(job.matrices, &unit)
     multiply_unit(job.multiplier, thread, matrix, unit, job.inputs, 0, job.tokens, job.out + task * UNIT,
                   job.out_stride)
 

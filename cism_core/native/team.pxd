@@ -6,6 +6,12 @@ cdef struct Counter:
     char padding[120]  # keeps counters out of each other's cache lines, which are fetched in pairs
 
 
+cdef struct Streams:  # `count` runs of memory, `stride` bytes apart
+    const char *start
+    size_t stride
+    int count
+    int lines  # of 64 bytes, in each
+
 cdef struct Worker:
     int index
     int team_size
@@ -13,6 +19,7 @@ cdef struct Worker:
     Counter *cursors  # (team_size,): the next ticket in each thread's share
     int64_t first_ticket  # of the current stage
     int64_t expected  # `finished` once the current stage is done
+    Streams upcoming  # what to prefetch while it waits
 
 
 ctypedef void (*Program)(void *context, Worker *worker) noexcept nogil
@@ -20,3 +27,8 @@ ctypedef void (*Task)(void *context, int task, int thread) noexcept nogil
 
 cdef int run_team(int threads, Program program, void *context) except -1 nogil
 cdef void share(Worker *worker, int count, Task task, void *context) noexcept nogil
+
+
+cdef inline int run_length(const Worker *worker, int count) noexcept nogil:
+    """Of a stage's `count` tasks, each thread starts on this many in a row."""
+    return (count + worker.team_size - 1) // worker.team_size

@@ -16,6 +16,7 @@ cdef extern from "cpu.h" nogil:
     void cism_add(int64_t *at, int64_t amount)
     bint cism_advance(int64_t *at, int64_t seen)
     void cism_pause()
+    void cism_prefetch(const void *address)
     uint64_t cism_swap_float_mode(uint64_t mode)
 
 cdef extern from "<sched.h>" nogil:
@@ -36,10 +37,18 @@ cdef int run_team(int threads, Program program, void *context) except -1 nogil:
 
 
 cdef void join(int index, int threads, Counter *counters, Program program, void *context) noexcept nogil:
-    cdef Worker worker = Worker(index, threads, counters, counters + 1, 0, 0)
+    cdef Worker worker = Worker(index, threads, counters, counters + 1, 0, 0, Streams(NULL, 0, 0, 0))
     cdef uint64_t mode = cism_swap_float_mode(CISM_IEEE_MODE)
     program(context, &worker)
     cism_swap_float_mode(mode)
+
+
+cdef inline void fetch_line(Streams *streams) noexcept nogil:
+    cdef int i
+    for i in range(streams.count):
+        cism_prefetch(streams.start + i * streams.stride)
+    streams.start += 64
+    streams.lines -= 1
 
 
 cdef void share(Worker *worker, int count, Task task, void *context) noexcept nogil:
@@ -48,7 +57,7 @@ cdef void share(Worker *worker, int count, Task task, void *context) noexcept no
     Each thread starts on a run of neighbouring tasks, which keeps its memory reads in sequence, and then
     helps with the others' runs. Tickets only ever rise, so a late thread cannot claim a past task.
     """
-    cdef int length = (count + worker.team_size - 1) // worker.team_size
+    cdef int length = run_length(worker, count)
     cdef int64_t ticket, end = worker.first_ticket + length
     cdef int turn, owner, number, done = 0, spins = 0
     for turn in range(worker.team_size):
@@ -67,7 +76,9 @@ cdef void share(Worker *worker, int count, Task task, void *context) noexcept no
     worker.first_ticket = end
     worker.expected += count
     while cism_read(&worker.finished.value) < worker.expected:
-        if spins < SPINS:
+        if worker.upcoming.lines:
+            fetch_line(&worker.upcoming)
+        elif spins < SPINS:
             spins += 1
             cism_pause()
         else:
