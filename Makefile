@@ -45,7 +45,7 @@ sanitize: $(VENV)/.extra-test
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint cism_core/native/*.pyx cism_core/native/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint cism_core/native/*.pyx cism_core/native/*.pxd
 	$(BIN)/mypy
 
 profile: $(VENV)/.built
