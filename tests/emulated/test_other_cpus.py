@@ -18,9 +18,11 @@ ISA = Path(cism_core.__file__).parent / "native" / "isa"
 
 
 def build(folder, compiler, *flags):
+    command = [compiler, *flags, "-ffp-contract=off", "-fno-strict-aliasing", f"-I{ISA}"]
     sources = [HERE / "digests.c", *ISA.glob("*.c")]
-    common = ["-ffp-contract=off", "-fno-strict-aliasing", f"-I{ISA}", "-o", folder / "digests"]
-    subprocess.run([compiler, *flags, *common, *sources, "-lm"], check=True)
+    compilers = [subprocess.Popen([*command, "-c", source], cwd=folder) for source in sources]
+    assert [process.wait() for process in compilers] == [0] * len(sources)
+    subprocess.run([*command, *folder.glob("*.o"), "-lm", "-o", folder / "digests"], check=True)
     return folder / "digests"
 
 
