@@ -2,13 +2,14 @@
 
 cdef extern from "isa/tiles.h":
     const Tiles *cism_avx512_vnni()
+    const Tiles *cism_avx512()
     const Tiles *cism_avx_vnni()
     const Tiles *cism_avx2()
     const Tiles *cism_neon()
     const Tiles *cism_portable()
 
-cdef const Tiles *RANKED[5]
-RANKED[:] = [cism_avx512_vnni(), cism_avx_vnni(), cism_avx2(), cism_neon(), cism_portable()]
+cdef const Tiles *RANKED[6]
+RANKED[:] = [cism_avx512_vnni(), cism_avx512(), cism_avx_vnni(), cism_avx2(), cism_neon(), cism_portable()]
 
 
 def available():

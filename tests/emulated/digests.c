@@ -99,7 +99,8 @@ int main(void) {
     for (int b = 0; b < BLOCKS; b++) fill(weights[b], DEPTH * CISM_LANES);
     for (int k = 0; k < DEPTH; k++) inputs[3][k] = 1; /* every code is 127 */
     weights[2][5] = 1e6f;                             /* too large for fp16 */
-    const cism_tiles *all[] = {cism_portable(), cism_avx2(), cism_avx_vnni(), cism_avx512_vnni(), cism_neon()};
+    const cism_tiles *all[] = {cism_portable(), cism_avx2(),        cism_avx_vnni(),
+                               cism_avx512(),   cism_avx512_vnni(), cism_neon()};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++) {
         if (!all[i]) continue;
         check_codes(all[i], CISM_INT8, "int8");

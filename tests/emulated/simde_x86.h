@@ -1,4 +1,4 @@
-/* Stands in for isa/x86.h, so that a CPU with only AVX2 runs the VNNI tiles through SIMDe. */
+/* Stands in for isa/x86.h, so that a CPU with only AVX2 runs the AVX-512 and VNNI tiles through SIMDe. */
 #define CISM_X86_H
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
@@ -6,6 +6,7 @@
 #define X86_TARGET(features)
 #define X86_HAS(feature) 1
 #define x86_has_avx_vnni() 1
+#define PIN(x) /* no register here holds 512 bits */
 
 /* What SIMDe 0.7 lacks, lane by lane. */
 #undef _mm256_dpbusd_avx_epi32

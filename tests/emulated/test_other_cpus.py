@@ -41,10 +41,10 @@ def expected(tmp_path_factory):
     return portable
 
 
-def test_both_vnni_kernels_match_under_simde(expected, tmp_path):
+def test_the_newer_x86_kernels_match_under_simde(expected, tmp_path):
     flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", HERE / "simde_x86.h"]
     found = digests(build(tmp_path, "gcc", *flags))
-    assert found == dict.fromkeys(["portable", "avx2", "avx-vnni", "avx512-vnni"], expected)
+    assert found == dict.fromkeys(["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni"], expected)
 
 
 def test_arm_matches_and_uses_neon_only_where_it_has_the_dot_product(expected, tmp_path):

@@ -126,6 +126,7 @@ typedef struct {
 
 /* Each gives NULL unless this build has the tiles and this CPU can run them. */
 const cism_tiles *cism_avx512_vnni(void);
+const cism_tiles *cism_avx512(void);
 const cism_tiles *cism_avx_vnni(void);
 const cism_tiles *cism_avx2(void);
 const cism_tiles *cism_neon(void);

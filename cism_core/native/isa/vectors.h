@@ -21,6 +21,7 @@ enum { PARTS = CISM_LANES / WIDTH }; /* registers that hold 16 lanes */
 typedef float floats __attribute__((vector_size(4 * WIDTH)));
 typedef int32_t ints __attribute__((vector_size(4 * WIDTH)));
 typedef uint32_t words __attribute__((vector_size(4 * WIDTH)));
+typedef int16_t shorts __attribute__((vector_size(4 * WIDTH)));
 
 INLINE floats splat(float x);
 INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once */

@@ -1,0 +1,48 @@
+/* The integer product for both widths of x86 without VNNI. Each primitive multiplies lane by lane and adds
+ * neighbours: pair_bytes from unsigned and signed bytes to 16 bits, and pair_shorts from there to 32. */
+
+/* Holds a value in a register. GCC would otherwise reorder the additions and spill every product. */
+#ifndef PIN
+#define PIN(x) __asm__ volatile("" : "+v"(x))
+#endif
+
+INLINE ints broadcast(const int8_t *four) { return (ints){0} + load_int(four); }
+
+INLINE shorts add_products(shorts sum, int first, words nibbles, const int8_t *four) {
+    const shorts products = pair_bytes(nibbles, broadcast(four));
+    sum = first ? products : sum + products;
+    PIN(sum);
+    return sum;
+}
+
+/* Whole bytes would saturate pair_bytes, so each nibble gets a sum of its own. That fits in 16 bits for a
+ * group: at most 16 * 15 * 127, or 8 * 24 * 127 for E2M1. */
+INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
+                           const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
+    shorts lows[CODE_PARTS][CODE_TOKENS] = {{{0}}}, highs[CODE_PARTS][CODE_TOKENS] = {{{0}}};
+    const int registers = format == CISM_INT8 ? 8 : 4;
+    UNROLL for (int r = 0; r < registers; r++)
+        UNROLL for (int p = 0; p < CODE_PARTS; p++) {
+            const words both = (words)load(codes + cism_code_offset(format, plane_stride, r, p * WIDTH));
+            words low = both & 0x0F0F0F0F, high = (both >> 4) & 0x0F0F0F0F;
+            if (format == CISM_FP4) {
+                low = look_up_fp4(low);
+                high = look_up_fp4(high);
+            }
+            UNROLL for (int t = 0; t < tokens; t++) {
+                const int8_t *four = inputs[t].codes + 4 * r;
+                lows[p][t] = add_products(lows[p][t], r == 0, low, four);
+                highs[p][t] = add_products(highs[p][t], r == 0, high, format == CISM_INT8 ? four : four + 16);
+            }
+        }
+    const shorts ones = (shorts){0} + 1, high_place = format == CISM_INT8 ? ones * 16 : ones;
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int p = 0; p < CODE_PARTS; p++) {
+            ints dot = format == CISM_INT4 ? pair_shorts(lows[p][t] + highs[p][t], ones)
+                                           : pair_shorts(lows[p][t], ones) + pair_shorts(highs[p][t], high_place);
+            dot += format == CISM_INT8 ? inputs[t].start : CISM_ROUNDER_BITS;
+            x[p][t] = fused((floats)dot, splat(inputs[t].scale), splat(inputs[t].unround));
+        }
+}
+
+#define BATCH_TILES "madd_batch.h"

@@ -1,0 +1,27 @@
+/* The primitives that AVX-512 has with or without VNNI. */
+#define WIDTH 16
+#include "vectors.h"
+
+enum { FLOAT_PANELS = 4 };
+
+INLINE floats splat(float x) { return _mm512_set1_ps(x); }
+INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
+INLINE int any_above(floats a, floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
+INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
+INLINE void store_halves(uint16_t *to, floats x) {
+    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE floats load_bytes(const uint8_t *from) {
+    return to_floats((ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)));
+}
+
+INLINE void store_bytes(void *to, ints x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+INLINE words look_up_fp4(words codes) {
+    const __m512i levels = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)CISM_FP4_LEVELS));
+    return (words)_mm512_shuffle_epi8(levels, (__m512i)codes);
+}
