@@ -6,6 +6,7 @@ With CISM_SANITIZE=1 they get Cython's bounds checks, AddressSanitizer and Undef
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,18 @@ class BuildNative(build_ext):
             extension.sources = result.sources
             extension.extra_compile_args = FLAGS + compile_flags + checks
             extension.extra_link_args = link_flags + checks
+        self._compile_side_by_side()
         super().build_extensions()
+
+    def _compile_side_by_side(self) -> None:
+        """setuptools takes a module's sources in turn, and the kernels' are most of the build."""
+        in_turn = self.compiler.compile
+
+        def together(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(self.parallel) as pool:
+                return list(pool.map(lambda source: in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = together
 
     def _openmp_flags(self) -> tuple[list[str], list[str]]:
         """The flags to compile and to link with. Ends the build in one line if there are none."""
