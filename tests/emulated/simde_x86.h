@@ -8,6 +8,10 @@
 #define x86_has_avx_vnni() 1
 #define PIN(x) /* no register here holds 512 bits */
 
+/* SIMDe 0.7 gives this alias the wrong arguments. */
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 /* What SIMDe 0.7 lacks, lane by lane. */
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm512_cvtph_ps

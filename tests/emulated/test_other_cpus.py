@@ -15,6 +15,7 @@ from cism_core import Engine
 
 HERE = Path(__file__).parent
 ISA = Path(cism_core.__file__).parent / "native" / "isa"
+QUICK = ["-O1", "-DCISM_NO_UNROLL"]
 
 
 def build(folder, compiler, *flags):
@@ -36,13 +37,13 @@ def digests(*command):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    portable = digests(build(tmp_path_factory.mktemp("native"), "gcc", "-O1"))["portable"]
+    portable = digests(build(tmp_path_factory.mktemp("native"), "gcc", *QUICK))["portable"]
     assert len(set(portable.values())) == 6
     return portable
 
 
 def test_the_newer_x86_kernels_match_under_simde(expected, tmp_path):
-    flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", HERE / "simde_x86.h"]
+    flags = [*QUICK, "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", HERE / "simde_x86.h"]
     found = digests(build(tmp_path, "gcc", *flags))
     assert found == dict.fromkeys(["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni"], expected)
 

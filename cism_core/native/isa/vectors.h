@@ -10,8 +10,8 @@
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define TILE static TARGET
-#ifdef __SANITIZE_ADDRESS__
-#define UNROLL /* with a check on every access, the unrolled tiles take minutes to compile */
+#if defined(__SANITIZE_ADDRESS__) || defined(CISM_NO_UNROLL)
+#define UNROLL /* with checked accesses or emulated instructions, unrolled tiles take minutes to compile */
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
