@@ -46,7 +46,7 @@ class Chunk(msgspec.Struct):
     """One sequence's share of a step: compute `tokens[start:end]`, and cache their keys and values.
 
     Every layer stores the whole step's keys and values before it attends, so a chunk may read
-    blocks that another chunk of the same step fills.
+    blocks that another chunk of the same step fills. Two chunks must not fill the same block.
     """
 
     tokens: "array[int]"  # typecode "i": the sequence from its first token, drafts included

@@ -31,6 +31,7 @@ def history(model):
 
 def draw(model, tokens, samplers, **pick):
     ids, table, last = array("i", tokens), array("i", [0]), len(tokens) - 1
+    model.threads = 1  # every chunk below fills the same block, and threads would race for it
     model.run([Chunk(ids, 0, last, table)])
     chunks = [Chunk(ids, last, last + 1, table, [Pick(last, **pick)], sampler) for sampler in samplers]
     return [picked for (picked,) in model.run(chunks)]

@@ -53,6 +53,10 @@ class World:
         assert len(slots) <= self.limits.max_batch
         assert sum(slot.end - slot.start + slot.room for slot in slots) <= self.limits.max_batch_tokens
         assert all(0 < slot.end - slot.start <= self.limits.prefill_chunk_tokens for slot in slots)
+        holders = Counter(block for sequence in self.scheduler.running for block in sequence.block_table)
+        for slot in slots:
+            written = slot.sequence.block_table[slot.start // BLOCK_SIZE :]
+            assert all(holders[block] == 1 for block in written)
         for slot in slots:
             self._compute(slot)
         self.check_blocks()
