@@ -6,8 +6,6 @@
 #define PIN(x) __asm__ volatile("" : "+v"(x))
 #endif
 
-INLINE ints broadcast(const int8_t *four) { return (ints){0} + load_int(four); }
-
 INLINE shorts add_products(shorts sum, int first, words nibbles, const int8_t *four) {
     const shorts products = pair_bytes(nibbles, broadcast(four));
     sum = first ? products : sum + products;

@@ -47,7 +47,7 @@ static void group_products(int tokens, int format, const uint8_t *codes, size_t 
     int32_t products[4 * WIDTH] = {0}; /* [lane][column % 4], as the codes lie, so that it vectorises */
     for (int r = 0; r < 8; r++) {
         int8_t repeated[4 * WIDTH];
-        store(repeated, (floats)((ints){0} + load_int(inputs->codes + 4 * r)));
+        store(repeated, (floats)broadcast(inputs->codes + 4 * r));
         const uint8_t *bytes = codes + cism_code_offset(format, plane_stride, format == CISM_INT8 ? r : r % 4, 0);
         _Pragma("GCC unroll 1") for (int i = 0; i < 4 * WIDTH; i++) {
             int weight = format == CISM_INT8 ? bytes[i] - 128 : bytes[i] >> (r / 4 * 4) & 15;

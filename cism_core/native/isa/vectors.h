@@ -47,6 +47,8 @@ INLINE int32_t load_int(const void *from) {
     return x;
 }
 
+INLINE ints broadcast(const int8_t *four) { return (ints){0} + load_int(four); }
+
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }

@@ -15,7 +15,7 @@ INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t 
             if (format == CISM_FP4) weights[p] = look_up_fp4(weights[p]);
         }
         UNROLL for (int t = 0; t < tokens; t++) {
-            const ints four = (ints){0} + load_int(inputs[t].codes + 4 * r);
+            const ints four = broadcast(inputs[t].codes + 4 * r);
             UNROLL for (int p = 0; p < CODE_PARTS; p++) dots[p][t] = dot_bytes(dots[p][t], weights[p], four);
         }
     }
