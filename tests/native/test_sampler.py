@@ -31,7 +31,6 @@ def history(model):
 
 def draw(model, tokens, samplers, **pick):
     ids, table, last = array("i", tokens), array("i", [0]), len(tokens) - 1
-    model.threads = 1  # every chunk below fills the same block, and threads would race for it
     model.run([Chunk(ids, 0, last, table)])
     chunks = [Chunk(ids, last, last + 1, table, [Pick(last, **pick)], sampler) for sampler in samplers]
     return [picked for (picked,) in model.run(chunks)]
@@ -104,7 +103,9 @@ def test_a_draw_depends_on_seed_and_choice_and_not_on_the_kernel(tiny_llama, his
         for seed in (0, 1, 2**64 - 1)
         for choice in range(4)
     ]
-    first, *others = (draw(load(tiny_llama, kernel=k), history, samplers, top_logprobs=3) for k in kernels())
+    # All of a draw's chunks fill one slot. Threads may do that with fp32 keys, but would race over fp16 ones.
+    models = (load(tiny_llama, kernel=kernel, threads=1) for kernel in kernels())
+    first, *others = (draw(model, history, samplers, top_logprobs=3) for model in models)
     assert len({picked.token for picked in first[:12]}) > 6
     assert all(other == first for other in others)
 
