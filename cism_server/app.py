@@ -11,13 +11,15 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from cism_core import Engine, SettingError
-from cism_server import admin, console, openapi, status
-from cism_server.delivery import deliver
-from cism_server.errors import as_api_error
-from cism_server.guards import add_cors_headers, guard, is_always_open
-from cism_server.loading import engine_options
-from cism_server.openai import chat, completions, models, responses
-from cism_server.service import SERVICE, Service
+from cism_server import console
+from cism_server.http import openapi
+from cism_server.http.delivery import deliver
+from cism_server.http.guards import add_cors_headers, guard, is_always_open
+from cism_server.routes import admin, status
+from cism_server.routes.openai import chat, completions, models, responses
+from cism_server.serving.errors import as_api_error
+from cism_server.serving.loading import engine_options
+from cism_server.serving.service import SERVICE, Service
 from cism_server.settings import SETTINGS, Settings, make_settings
 
 _ROUTES = [

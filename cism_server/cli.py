@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from cism_core import CismError, SettingError
 from cism_server.commands import bench, chat, cluster, info
-from cism_server.loading import load_engine, terminal_progress
-from cism_server.openapi import package_version
-from cism_server.serve import serve
+from cism_server.commands.serve import serve
+from cism_server.http.openapi import package_version
+from cism_server.serving.loading import load_engine, terminal_progress
 from cism_server.settings import add_options, read_settings
 
 MODEL_HELP = "a Hugging Face id, such as ibm-granite/granite-4.0-350m, or a local folder"

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import msgspec
 
 from cism_core import SettingError
-from cism_server.admin.recipe import Recipe
-from cism_server.admin.sweep import Plan, SweepResult, sweep
 from cism_server.commands.options import add_option, add_switch, integers
-from cism_server.loading import terminal_progress
+from cism_server.measure.sweep import Plan, SweepResult, sweep
+from cism_server.serving.loading import terminal_progress
+from cism_server.serving.recipe import Recipe
 from cism_server.settings import add_options, read_settings
 
 

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from cism_core import ContextLengthError, Engine, Request, SamplingParams
 from cism_server.commands.options import add_option
-from cism_server.loading import load_engine, terminal_progress
+from cism_server.serving.loading import load_engine, terminal_progress
 from cism_server.settings import add_options, read_settings
 
 # A model's output must not be able to move the cursor or retitle the window.

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 
 from cism_core import CismError, SettingError, default_threads
 from cism_server.commands.options import add_option
-from cism_server.errors import log
-from cism_server.loading import load_engine, terminal_progress
-from cism_server.serve import listen
+from cism_server.commands.serve import listen
+from cism_server.serving.errors import log
+from cism_server.serving.loading import load_engine, terminal_progress
 from cism_server.settings import add_options, read_settings
 
 ROUTER_OPTIONS = {

@@ -5,8 +5,8 @@ from pathlib import Path
 from aiohttp import web
 
 from cism_core import PRECISIONS
-from cism_server.body import json_response
-from cism_server.guards import public
+from cism_server.http.body import json_response
+from cism_server.http.guards import public
 from cism_server.settings import SETTINGS
 
 routes = web.RouteTableDef()

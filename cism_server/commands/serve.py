@@ -1,0 +1,119 @@
+"""The `cism serve` process: listen, load, announce, and stop when told."""
+
+import asyncio
+import errno
+import gc
+import json
+import os
+import shlex
+import signal
+import socket
+import sys
+from functools import partial
+
+from aiohttp import web
+
+from cism_core import SettingError, use_one_heap
+from cism_server.app import build_app, served_names
+from cism_server.http.guards import is_loopback
+from cism_server.serving.errors import log
+from cism_server.serving.loading import load_engine, terminal_progress
+from cism_server.serving.registry import ServedModel
+from cism_server.serving.service import SERVICE, Service
+from cism_server.settings import Settings
+
+_BACKLOG = 1024
+
+
+def serve(models: list[str], settings: Settings) -> int:
+    """Serve until a signal comes or the engine fails. Returns the exit status."""
+    use_one_heap()
+    names = served_names(models, settings)
+    if settings.model_dir is not None and not os.path.isdir(settings.model_dir):
+        raise SettingError(f"--model-dir {settings.model_dir} is not a folder")
+    # A thread that renders a long chat keeps the GIL this long each time that a step needs it.
+    sys.setswitchinterval(0.001)
+    with listen(settings.host, settings.port) as listener:  # first, since a load can take minutes
+        return asyncio.run(_serve(listener, dict(zip(names, models, strict=True)), settings))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise SettingError(
+                f"port {port} on {host} is already in use; choose another with --port"
+            ) from None
+        raise SettingError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+async def _serve(listener: socket.socket, models: dict[str, str], settings: Settings) -> int:
+    app = build_app(settings)
+    service = app[SERVICE]
+    signalled = _watch_signals(service)
+    runner = web.AppRunner(app, shutdown_timeout=0.5)  # `drain` has given the grace period by then
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    try:
+        await _load(service, models, listener.getsockname()[1])
+        endings = [asyncio.create_task(event.wait()) for event in (signalled, service.runner.died)]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await service.drain()  # still listening, so that /ready can answer 503
+        await runner.cleanup()
+    return 1 if service.runner.died.is_set() else 0
+
+
+def _watch_signals(service: Service) -> asyncio.Event:
+    signalled = asyncio.Event()
+
+    def handle(number: int) -> None:
+        if signalled.is_set() or not service.started.is_set():  # a load cannot be interrupted
+            os._exit(128 + number)
+        log.info("Stopping once open requests end. A second signal stops at once.")
+        signalled.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, handle, number)
+    return signalled
+
+
+async def _load(service: Service, models: dict[str, str], port: int) -> None:
+    for name, source in models.items():
+        with terminal_progress() as progress:
+            engine = await service.runner.call(partial(load_engine, source, service.settings, progress))
+        _describe(await service.registry.add(name, engine))
+    gc.freeze()  # collections stall every stream, so spare them what was built at start-up
+    service.started.set()
+    _announce(service.settings, port, next(iter(models)))
+
+
+def _describe(model: ServedModel) -> None:
+    info = model.engine.info
+    kv_tokens = info.num_blocks * info.block_size
+    log.info(
+        f"Loaded {model.name}: precision {info.precision} ({info.weight_mb:,.0f} MB, "
+        f"{info.act_precision} activations), kernel {info.kernel}, threads {info.threads}, "
+        f"context {info.context_length:,} tokens, "
+        f"KV capacity {kv_tokens:,} tokens ({kv_tokens * info.kv_bytes_per_token / 2**20:,.0f} MB)"
+    )
+    for notice in info.notices:
+        log.warning(notice)
+
+
+def _announce(settings: Settings, port: int, model: str) -> None:
+    def url(host: str) -> str:
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    if not settings.api_key and not is_loopback(settings.host):
+        log.warning("There is no --api-key: whoever can reach this address can generate text.")
+    reachable = url("localhost" if settings.host in ("0.0.0.0", "::") else settings.host)
+    key = ' -H "Authorization: Bearer $CISM_API_KEY"' if settings.api_key else ""
+    body = shlex.quote(json.dumps({"model": model, "prompt": "Once upon a time", "max_tokens": 32}))
+    log.info(
+        "Serving on %s. Try:\n  curl %s/v1/completions%s -d %s", url(settings.host), reachable, key, body
+    )

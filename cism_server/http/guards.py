@@ -1,0 +1,115 @@
+"""Who may call: the API key, browser origins, host names, and the operator's routes."""
+
+import hmac
+import ipaddress
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from cism_server.serving.errors import ApiError
+from cism_server.settings import SETTINGS, Settings
+
+H = TypeVar("H", bound=Callable[..., object])
+
+_public: set[object] = set()
+_operator: set[object] = set()
+_always_open: set[object] = set()
+
+
+def public(handler: H) -> H:
+    """Mark a handler that needs no key."""
+    _public.add(handler)
+    return handler
+
+
+def operator(handler: H) -> H:
+    """Mark a handler that is refused on a bind beyond loopback unless the server has a key."""
+    _operator.add(handler)
+    return handler
+
+
+def always_open(handler: H) -> H:
+    """Mark a handler that answers while the server starts and stops, too."""
+    _always_open.add(handler)
+    return handler
+
+
+def is_always_open(handler: object) -> bool:
+    return handler in _always_open or is_public(handler)
+
+
+def is_public(handler: object) -> bool:
+    return handler in _public
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    settings = request.app[SETTINGS]
+    local = _is_local(request, settings)
+    if local:
+        _check_host(request, settings)
+    if hdrs.ORIGIN in request.headers:
+        if not _origin_allowed(request):
+            raise ApiError("forbidden", "This origin may not call the server. Add it with --allow-origin.")
+        if request.method == hdrs.METH_OPTIONS and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers:
+            return _preflight(request)
+    target = request.match_info.handler
+    if settings.api_key:
+        if not is_public(target):
+            _check_key(request, settings.api_key)
+    elif target in _operator and not local:
+        raise ApiError("forbidden", "Beyond loopback, this route needs the server to run with --api-key.")
+    return await handler(request)
+
+
+async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Runs as headers go out, so that streams and errors get them too."""
+    if hdrs.ORIGIN in request.headers and _origin_allowed(request):
+        response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = request.headers[hdrs.ORIGIN]
+        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "Retry-After, X-Request-Id"
+        response.headers.add(hdrs.VARY, hdrs.ORIGIN)
+
+
+def _is_local(request: web.Request, settings: Settings) -> bool:
+    # A program that embeds the app may bind it elsewhere than `host` says, so ask the socket too.
+    address = request.get_extra_info("sockname")
+    return is_loopback(settings.host) and (not isinstance(address, tuple) or is_loopback(address[0]))
+
+
+def _check_host(request: web.Request, settings: Settings) -> None:
+    """A page that rebinds its own name to 127.0.0.1 still sends that name as `Host`."""
+    host = request.headers.get(hdrs.HOST, "localhost").lower()
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    if not is_loopback(name) and {"*", host, name}.isdisjoint(map(str.lower, settings.allow_host)):
+        raise ApiError("forbidden", "The Host header names another server. Add it with --allow-host.")
+
+
+def _origin_allowed(request: web.Request) -> bool:
+    origin, host = request.headers[hdrs.ORIGIN].lower(), request.headers.get(hdrs.HOST, "").lower()
+    allowed = {entry.lower().rstrip("/") for entry in request.app[SETTINGS].allow_origin}
+    return "*" in allowed or origin in allowed or origin in (f"http://{host}", f"https://{host}")
+
+
+def _preflight(request: web.Request) -> web.Response:
+    headers = {
+        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST",
+        hdrs.ACCESS_CONTROL_ALLOW_HEADERS: request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, ""),
+        hdrs.ACCESS_CONTROL_MAX_AGE: "600",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _check_key(request: web.Request, key: str) -> None:
+    scheme, _, given = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    matches = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given.strip(), key)))
+    if scheme.lower() != "bearer" or not matches:
+        raise ApiError("invalid_api_key", "Send the server's API key as `Authorization: Bearer KEY`.")

@@ -1,0 +1,94 @@
+"""`/openapi.json`, generated from the routes and the structs that they read and write."""
+
+import inspect
+import re
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from cism_server.http.body import json_response
+from cism_server.http.guards import H, is_public, public
+from cism_server.serving.errors import ErrorReply
+
+routes = web.RouteTableDef()
+
+
+class _Shapes(NamedTuple):
+    body: object = None
+    reply: object = None
+    chunk: object = None
+    status: int = 200
+
+
+_shapes: dict[object, _Shapes] = {}
+
+
+def describe(
+    body: object = None, reply: object = None, *, chunk: object = None, status: int = 200
+) -> Callable[[H], H]:
+    """Record the types of a handler's body, reply and streamed chunks. Its docstring is the summary."""
+
+    def record(handler: H) -> H:
+        _shapes[handler] = _Shapes(body, reply, chunk, status)
+        return handler
+
+    return record
+
+
+def package_version() -> str:
+    try:
+        return version("cism")
+    except PackageNotFoundError:
+        return "unknown"  # run from a checkout that was never installed
+
+
+@routes.get("/openapi.json")
+@public
+async def openapi(request: web.Request) -> web.Response:
+    """This description of the API."""
+    used = [kind for shapes in _shapes.values() for kind in shapes[:3] if kind is not None]
+    kinds = [ErrorReply, *used]
+    schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schema_of = dict(zip(kinds, schemas, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for route in request.app.router.routes():
+        if route.resource is not None and route.method in ("GET", "POST") and route.handler.__doc__:
+            path = route.resource.canonical
+            paths.setdefault(path, {})[route.method.lower()] = _operation(path, route.handler, schema_of)
+    return json_response(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "CISM", "version": package_version()},
+            "paths": paths,
+            "components": {
+                "schemas": components,
+                "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            },
+        }
+    )
+
+
+def _operation(path: str, handler: object, schema_of: dict[object, dict[str, Any]]) -> dict[str, Any]:
+    def content(json: object, events: object = None) -> dict[str, Any]:
+        kinds = {"application/json": json, "text/event-stream": events}
+        return {media: {"schema": schema_of[kind]} for media, kind in kinds.items() if kind is not None}
+
+    shapes = _shapes.get(handler, _Shapes())
+    operation = {
+        "summary": (inspect.getdoc(handler) or "").partition("\n")[0],
+        "security": [] if is_public(handler) else [{"key": []}],
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)}", path)
+        ],
+        "responses": {
+            str(shapes.status): {"description": "Success", "content": content(shapes.reply, shapes.chunk)},
+            "default": {"description": "An error", "content": content(ErrorReply)},
+        },
+    }
+    if shapes.body is not None:
+        operation["requestBody"] = {"required": True, "content": content(shapes.body)}
+    return operation

@@ -1,0 +1,170 @@
+"""The automatic benchmark: one generation, timed at each thread count, spec_k and act_precision."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from subprocess import PIPE
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from cism_core import Engine, SettingError, open_checkpoint
+from cism_server.measure import torch_baseline
+from cism_server.serving.loading import Progress
+from cism_server.serving.recipe import Recipe
+from cism_server.settings import SpecK, Threads
+
+ProbeTokens = Annotated[int, Meta(ge=2, le=2048)]
+OnEngineThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+_NOTICE = (
+    "The harbour office opens at eight and closes at five. Boats that arrive later may tie up at the "
+    "visitors' pontoon, and should report the next morning. Water and power are free for the first night. "
+    "Fuel is sold at the end of the north quay, except on Sundays. Please keep to four knots inside the wall."
+)
+_PROMPT = f"Notice:\n{_NOTICE}\n\nThe same notice again, word for word:\nThe harbour"
+_TORCH_SECONDS = 1800
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    max_tokens: ProbeTokens | None = None
+    thread_sweep: Annotated[list[Threads], Meta(max_length=32)] | None = None
+    spec_sweep: Annotated[list[SpecK], Meta(max_length=32)] | None = None
+    bench_act_int8: bool | None = None
+    include_torch: bool | None = None
+    compile: bool | None = None  # implies `include_torch`
+
+
+class Speed(msgspec.Struct):
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    spec_accept_rate: float | None = None
+
+
+class Trial(Speed, kw_only=True):
+    sweep: str  # threads, spec_k, act_precision or runtime
+    setting: str
+
+
+class SweepResult(msgspec.Struct):
+    model: str
+    precision: str
+    kernel: str
+    threads: int
+    prompt_tokens: int
+    max_tokens: int
+    trials: list[Trial] = []
+    best: dict[str, str] = {}  # the setting that decodes fastest in each sweep
+    notes: list[str] = []
+
+    def add(self, sweep: str, setting: object, speed: Speed) -> None:
+        self.trials.append(Trial(**msgspec.structs.asdict(speed), sweep=sweep, setting=str(setting)))
+        rivals = (trial for trial in self.trials if trial.sweep == sweep)
+        self.best[sweep] = max(rivals, key=lambda trial: trial.decode_tokens_per_second).setting
+
+
+def _time(engine: Engine, prompt: list[int], tokens: int, threads: int, spec_k: int) -> Speed:
+    engine.model.threads = threads
+    engine.generate(prompt[:1], 2)  # pages in the weights, and starts the threads
+    request = engine.generate(prompt, tokens, ignore_eos=True, spec_k=spec_k, repetition_penalty=1).request
+    timings, usage = request.timings, request.usage
+    accepted = usage.spec_accepted / usage.spec_proposed if usage.spec_proposed else None
+    return Speed(1000 * len(prompt) / timings.prefill_ms, timings.tokens_per_second, accepted)
+
+
+async def sweep(
+    recipe: Recipe, plan: Plan, on_engine_thread: OnEngineThread, progress: Progress
+) -> SweepResult:
+    """Measures a private copy of the model, so that a served one keeps its settings."""
+
+    async def load(recipe: Recipe) -> Engine:
+        engine = await recipe.load(progress)
+        engine.configure(prefix_cache=False)
+        return engine
+
+    engine = await load(recipe)
+    info, tokens = engine.info, plan.max_tokens or 64
+    prompt = engine.encode(_PROMPT)
+    result = SweepResult(recipe.name, info.precision, info.kernel, info.threads, len(prompt), tokens)
+
+    async def time(threads: int = info.threads, spec_k: int = 0) -> Speed:
+        speed: Speed = await on_engine_thread(partial(_time, engine, prompt, tokens, threads, spec_k))
+        return speed
+
+    if len(prompt) + tokens > info.context_length:
+        engine.close()
+        raise SettingError(
+            f"The benchmark needs a context of {len(prompt) + tokens} tokens. Lower max_tokens."
+        )
+    doublings = [2**n for n in range(8) if 2**n < info.threads]
+    sweeps = {
+        "threads": [*doublings, info.threads] if plan.thread_sweep is None else plan.thread_sweep,
+        "spec_k": [0, 2, 4, 8, 12, 16] if plan.spec_sweep is None else plan.spec_sweep,
+    }
+    progress("first run", 0)
+    baseline = await time()
+    for name, values in sweeps.items():
+        for done, value in enumerate(values, 1):
+            result.add(name, value, await time(**{name: value}))
+            progress(f"sweep {name}", done / len(values))
+    if sweeps["spec_k"]:
+        result.notes.append("The prompt asks for a copy of a text, which is speculation's best case.")
+    await on_engine_thread(engine.close)
+
+    if plan.bench_act_int8 is not False and info.precision != "fp32":
+        other = "fp32" if info.act_precision == "int8" else "int8"
+        engine = await load(recipe.changed(act_precision=other))
+        progress("sweep act_precision", 0)
+        result.add("act_precision", info.act_precision, baseline)
+        result.add("act_precision", other, await time())
+        await on_engine_thread(engine.close)
+    elif plan.bench_act_int8:
+        result.notes.append("int8 activations were skipped: they need quantised weights.")
+
+    if plan.include_torch or plan.compile:
+        result.add("runtime", f"CISM {info.precision}", baseline)
+        progress("torch baseline", 0)
+        await _add_torch(result, recipe, prompt, bool(plan.compile))
+    return result
+
+
+async def _add_torch(result: SweepResult, recipe: Recipe, prompt: list[int], compiled: bool) -> None:
+    if recipe.settings.random_weights:
+        result.notes.append("The torch baseline was skipped: it needs real weights.")
+        return
+    checkpoint = await asyncio.to_thread(
+        open_checkpoint, recipe.source, revision=recipe.settings.revision, local_files_only=True
+    )
+    job = (str(checkpoint.folder), prompt, result.max_tokens, result.threads, compiled)
+    status, output = await _run_baseline(msgspec.json.encode(job))
+    if status == torch_baseline.NOT_INSTALLED:
+        advice = "Set CISM_TORCH_PYTHON to a Python that has torch and transformers."
+        result.notes.append(f"The torch baseline was skipped. {advice}")
+    elif status:
+        result.notes.append("The torch baseline failed, or ran out of time. See the log.")
+    else:
+        speed = msgspec.json.decode(output.splitlines()[-1], type=Speed)
+        result.add("runtime", f"torch fp32, {'compiled' if compiled else 'eager'}", speed)
+
+
+async def _run_baseline(job: bytes) -> tuple[int, bytes]:
+    """The child's exit status and output."""
+    # transformers may pin another version of tokenizers than ours, and so need an environment of its own.
+    python = shutil.which(os.environ.get("CISM_TORCH_PYTHON") or sys.executable)
+    if python is None:
+        return torch_baseline.NOT_INSTALLED, b""
+    command = (python, "-P", torch_baseline.__file__)
+    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
+    output = b""
+    try:
+        with suppress(TimeoutError):
+            output, _ = await asyncio.wait_for(child.communicate(job), _TORCH_SECONDS)
+    finally:
+        if child.returncode is None:
+            child.kill()
+    return await child.wait(), output

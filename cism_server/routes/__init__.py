@@ -1,0 +1,1 @@
+"""One module or folder for each protocol or family of routes. They only translate."""

@@ -1,0 +1,200 @@
+"""`/v1/chat/completions`."""
+
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+from aiohttp import web
+from msgspec import UNSET, UnsetType
+
+from cism_core import Content, Reasoning
+from cism_server.http.body import json_response, read_body
+from cism_server.http.openapi import describe
+from cism_server.routes.openai.envelope import Envelope, EnvelopeFormat
+from cism_server.routes.openai.fields import GenerationRequest, refuse
+from cism_server.routes.openai.generation import Rendered, generate, render
+from cism_server.routes.openai.logprobs import ScoredToken, TopCount, scored_tokens
+from cism_server.routes.openai.messages import (
+    Conversation,
+    Messages,
+    Tool,
+    ToolMode,
+    ToolSelection,
+    choose_tools,
+    template_variables,
+)
+from cism_server.serving.choice import CallPiece, Delta, FinishReason, text_of
+from cism_server.serving.errors import ApiError
+
+routes = web.RouteTableDef()
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: Messages
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolMode | ToolSelection | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # Read only to be refused.
+    modalities: list[str] | None = None
+    audio: Any = None
+    functions: Any = None
+    web_search_options: Any = None
+
+    def conversation(self) -> Conversation:
+        refuse("Use `tools`.", functions=self.functions)
+        refuse(
+            "It reads and writes text only.",
+            modalities=set(self.modalities or ()) - {"text"},
+            audio=self.audio,
+            web_search_options=self.web_search_options is not None,
+        )
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("invalid_parameter", "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        return Conversation(
+            self.messages,
+            self.params(logprobs=(self.top_logprobs or 0) if self.logprobs else None),
+            *choose_tools(self.tools, self.tool_choice),
+            parallel_calls=self.parallel_tool_calls is not False,
+            variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
+        )
+
+
+class FunctionCall(msgspec.Struct):
+    arguments: str
+    name: str | UnsetType = UNSET
+
+
+class ToolCall(msgspec.Struct):
+    """In a stream, only a call's first delta has its `id`, `type` and name."""
+
+    function: FunctionCall
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    index: int | UnsetType | None = UNSET
+
+
+class AssistantMessage(msgspec.Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class ChatLogprobs(msgspec.Struct):
+    content: list[ScoredToken]
+    refusal: None = None
+
+
+class _ChoiceFields(msgspec.Struct, kw_only=True):
+    index: int
+    logprobs: ChatLogprobs | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | UnsetType | None = UNSET
+    token_ids: list[int] | UnsetType = UNSET
+
+
+class ChatChoice(_ChoiceFields):
+    message: AssistantMessage
+
+
+class ChunkChoice(_ChoiceFields):
+    delta: AssistantMessage
+
+
+class ChatCompletion(Envelope[ChatChoice], tag="chat.completion"):
+    pass
+
+
+class ChatCompletionChunk(Envelope[ChunkChoice], tag="chat.completion.chunk"):
+    pass
+
+
+class ChatFormat(EnvelopeFormat):
+    reply_type = ChatCompletion
+    chunk_type = ChatCompletionChunk
+
+    def reply(self) -> Envelope[Any]:
+        return self._add_prompt(super().reply())
+
+    def whole_choice(self, delta: Delta) -> ChatChoice:
+        choice, message = delta.choice, _message(delta)
+        message.role = "assistant"
+        message.content = message.content or (None if choice.calls else "")
+        calls = [
+            ToolCall(FunctionCall(call.arguments, call.name), call.id, "function") for call in choice.calls
+        ]
+        message.tool_calls = calls or UNSET
+        whole = ChatChoice(
+            message, index=choice.index, finish_reason=choice.finish_reason, stop_reason=choice.stop_reason
+        )
+        self._add_tokens(whole, delta)
+        return whole
+
+    def chunks(self, delta: Delta) -> list[Envelope[Any]]:
+        """As OpenAI sends them: the role and the finish reason each in a chunk without text."""
+        choice, message = delta.choice, _message(delta)
+        message.tool_calls = _call_deltas(delta) or UNSET
+        part = ChunkChoice(message, index=choice.index)
+        self._add_tokens(part, delta)
+        chunks = [self.chunk(part)]
+        if delta.first:
+            role = ChunkChoice(AssistantMessage("assistant", ""), index=choice.index)
+            chunks.insert(0, self._add_prompt(self.chunk(role)))
+        if choice.finish_reason is not None:
+            end = ChunkChoice(AssistantMessage(), index=choice.index)
+            end.finish_reason, end.stop_reason = choice.finish_reason, choice.stop_reason
+            chunks.append(self.chunk(end))
+        return chunks
+
+    def _add_tokens(self, fields: _ChoiceFields, delta: Delta) -> None:
+        if delta.logprobs is not None:
+            fields.logprobs = ChatLogprobs(scored_tokens(delta.logprobs, self.generation.tokenizer))
+        if self.with_token_ids:
+            fields.token_ids = delta.token_ids
+
+    def _add_prompt(self, envelope: Envelope[Any]) -> Envelope[Any]:
+        if self.with_token_ids:
+            envelope.prompt_token_ids = self.generation.choices[0].request.prompt
+        return envelope
+
+
+def _message(delta: Delta) -> AssistantMessage:
+    reasoning = text_of(delta.pieces, Reasoning) or UNSET
+    return AssistantMessage(UNSET, text_of(delta.pieces, Content) or UNSET, reasoning, reasoning)
+
+
+def _call_deltas(delta: Delta) -> list[ToolCall]:
+    """One for each call, since clients merge a chunk's deltas by index."""
+    calls: list[ToolCall] = []
+    for piece in delta.pieces:
+        if not isinstance(piece, CallPiece):
+            continue
+        call = piece.call
+        if piece.opens:
+            calls.append(ToolCall(FunctionCall("", call.name), call.id, "function", call.index))
+        elif not calls:
+            calls.append(ToolCall(FunctionCall(""), index=call.index))
+        calls[-1].function.arguments += piece.text
+    return calls
+
+
+@routes.post("/v1/chat/completions")
+@describe(ChatRequest, ChatCompletion, chunk=ChatCompletionChunk)
+async def chat_completions(request: web.Request) -> web.StreamResponse:
+    """Answer a conversation."""
+    body = await read_body(request, ChatRequest)
+    return await generate(request, body, body.conversation(), "chatcmpl-", partial(ChatFormat, body))
+
+
+@routes.post("/v1/chat/completions/render")
+@describe(ChatRequest, Rendered)
+async def render_chat(request: web.Request) -> web.Response:
+    """The token ids of a chat request's prompt, for routers."""
+    body = await read_body(request, ChatRequest)
+    (rendered,) = await render(request, body, body.conversation())
+    return json_response(rendered)

@@ -1,0 +1,163 @@
+"""Chat messages and tools as clients send them, and as chat templates take them."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from cism_core import Engine, NamedTool, Request, SamplingParams, ToolChoice
+from cism_server.http.body import parse_json
+from cism_server.serving.errors import ApiError, unsupported
+
+MAX_MESSAGES = 4096
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class ContentPart(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class CalledFunction(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(msgspec.Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: Role
+    content: str | list[ContentPart] | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Function(msgspec.Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(msgspec.Struct):
+    type: str = "function"
+    function: Function | None = None
+
+
+class AllowedTools(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolSelection(Tool):
+    allowed_tools: AllowedTools | None = None
+
+
+ToolMode = Literal["auto", "required", "none"]
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    """A chat request, whichever endpoint it came through."""
+
+    messages: list[Message]
+    params: SamplingParams
+    functions: list[Function]
+    tool_choice: ToolChoice
+    parallel_calls: bool
+    variables: dict[str, Any]
+
+    def prepare(self, engine: Engine) -> Request:
+        """Slow: call it off the event loop."""
+        return engine.prepare_chat(
+            template_messages(self.messages),
+            self.params,
+            tools=[{"type": "function", "function": msgspec.to_builtins(item)} for item in self.functions],
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_calls,
+            variables=self.variables,
+        )
+
+
+def choose_tools(
+    tools: list[Tool] | None, choice: ToolMode | ToolSelection | None
+) -> tuple[list[Function], ToolChoice]:
+    """The functions to offer, and how the model must use them."""
+    functions = [_function(tool, "tools") for tool in tools or ()]
+    if not isinstance(choice, ToolSelection):
+        return functions, choice or "auto"
+    if choice.allowed_tools is None:
+        return functions, NamedTool(_function(choice, "tool_choice").name)
+    allowed = {_function(tool, "tool_choice").name for tool in choice.allowed_tools.tools}
+    if unknown := allowed - {function.name for function in functions}:
+        raise ApiError("invalid_parameter", f"`tools` declares no {min(unknown)!r}.", "tool_choice")
+    return [function for function in functions if function.name in allowed], choice.allowed_tools.mode
+
+
+def template_variables(given: dict[str, Any] | None, effort: str | None) -> dict[str, Any]:
+    """A reasoning effort reaches the model through the two variables that templates know it by."""
+    implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return implied | (given or {})
+
+
+def template_messages(messages: list[Message]) -> list[dict[str, Any]]:
+    return [_template_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def join_parts(content: str | list[ContentPart] | None, place: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for part in content:
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+            raise unsupported(f"content parts of type {part.type!r}", place, "Send text only.")
+        text = part.refusal if part.type == "refusal" else part.text
+        if text is None:
+            raise ApiError("invalid_parameter", f"A part of `{place}` lacks its text.", place)
+        texts.append(text)
+    return "".join(texts)
+
+
+def _function(tool: Tool, place: str) -> Function:
+    if tool.type != "function":
+        raise unsupported(
+            f"tools of type {tool.type!r}", place, "Declare a function, and run it in the client."
+        )
+    if tool.function is None:
+        raise ApiError("invalid_parameter", f"A tool in `{place}` does not name its function.", place)
+    return tool.function
+
+
+def _template_message(message: Message, place: str) -> dict[str, Any]:
+    if message.content is None and message.role != "assistant":
+        raise ApiError("invalid_parameter", f"`{place}` needs `content`.", f"{place}.content")
+    entry: dict[str, Any] = {"role": message.role, "content": join_parts(message.content, f"{place}.content")}
+    if reasoning := message.reasoning_content or message.reasoning:
+        entry["reasoning_content"] = reasoning
+    if message.tool_call_id is not None:
+        entry["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        entry["tool_calls"] = [
+            _template_call(call, f"{place}.tool_calls[{index}].function.arguments")
+            for index, call in enumerate(message.tool_calls)
+        ]
+    return entry
+
+
+def _template_call(call: PastCall, place: str) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments.strip().encode() or b"{}", dict[str, Any], place)
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.function.name, "arguments": arguments},
+    }

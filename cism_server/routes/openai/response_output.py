@@ -1,0 +1,240 @@
+"""`/v1/responses`: a generation as output items, and as the typed events that build them."""
+
+import secrets
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from cism_core import Content, Reasoning, Timings
+from cism_server.http.delivery import event
+from cism_server.routes.openai.envelope import CompletionDetails, Speculation, usage_of
+from cism_server.routes.openai.generation import Format, Generation
+from cism_server.routes.openai.logprobs import ScoredToken, scored_tokens
+from cism_server.routes.openai.server_tools import ServerCall
+from cism_server.serving.choice import CallPiece, Delta, Piece
+from cism_server.serving.errors import ApiError
+
+Status = Literal["in_progress", "completed", "incomplete"]
+
+
+class OutputText(msgspec.Struct, tag="output_text"):
+    text: str = ""
+    annotations: tuple[()] = ()
+    logprobs: list[ScoredToken] = []
+
+
+class ReasoningText(msgspec.Struct, tag="reasoning_text"):
+    text: str = ""
+
+
+class _Item(msgspec.Struct):
+    id: str
+    status: Status = "in_progress"
+
+
+class MessageItem(_Item, tag="message"):
+    role: Literal["assistant"] = "assistant"
+    content: list[OutputText] = []
+
+
+class ReasoningItem(_Item, tag="reasoning"):
+    summary: tuple[()] = ()
+    content: list[ReasoningText] = []
+
+
+class CallItem(_Item, tag="function_call", kw_only=True):
+    call_id: str
+    name: str
+    arguments: str = ""
+
+
+Item = MessageItem | ReasoningItem | CallItem
+
+
+class InputDetails(msgspec.Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0  # what OpenAI bills for writing; nothing is billed here
+
+
+class ResponseUsage(Speculation):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens_details: CompletionDetails
+
+
+class Echo(msgspec.Struct):
+    """The fields that a response repeats from its request."""
+
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: dict[str, str]
+    parallel_tool_calls: bool
+    temperature: float | None
+    top_p: float | None
+    text: Any
+    tool_choice: Any
+    tools: list[Any]
+
+
+class Response(Echo, tag_field="object", tag="response"):
+    id: str
+    created_at: int
+    model: str
+    system_fingerprint: str
+    status: Status | Literal["failed"] = "in_progress"
+    output: list[Item] = []
+    usage: ResponseUsage | None = None
+    incomplete_details: dict[str, str] | None = None
+    error: dict[str, str] | None = None
+    store: bool = False
+    timings: Timings | UnsetType = UNSET
+    cism_tool_calls: list[ServerCall] | UnsetType = UNSET
+
+
+class ResponseWriter(Format):
+    """Builds the response as the events describe it, so a whole reply is the stream's last word."""
+
+    def __init__(self, echo: Echo, generation: Generation) -> None:
+        self._generation = generation
+        self._response = Response(
+            **msgspec.structs.asdict(echo),
+            id=generation.job.id,
+            created_at=generation.created,
+            model=generation.job.model.name,
+            system_fingerprint=generation.fingerprint,
+        )
+        self._texts: list[str] = []  # of the open item, which is the last
+        self._scores: list[ScoredToken] = []  # of tokens whose text is still held back
+        self._events: list[bytes] | None = None  # None unless streaming
+        self._count = 0
+
+    def reply(self) -> Response:
+        for delta in self._generation.choices[0].deltas:
+            self._add(delta)
+        self._finish()
+        return self._response
+
+    def opening(self) -> bytes:
+        self._events = []
+        self._emit("response.created", response=self._response)
+        self._emit("response.in_progress", response=self._response)
+        return self._flush()
+
+    def events(self, delta: Delta) -> bytes:
+        self._add(delta)
+        return self._flush()
+
+    def closing(self) -> bytes:
+        self._finish()
+        return self._flush()
+
+    def failure(self, error: ApiError) -> bytes:
+        detail = error.reply().error
+        self._response.status = "failed"
+        self._response.error = {"code": "server_error", "message": detail.message}
+        # The `openai` client raises on a key named `error`; its event type has the fields at the top.
+        self._emit("error", code=detail.code, message=detail.message, param=detail.param, error=detail)
+        self._emit("response.failed", response=self._response)
+        return self._flush()
+
+    def _add(self, delta: Delta) -> None:
+        self._scores += scored_tokens(delta.logprobs or (), self._generation.tokenizer)
+        for piece in delta.pieces:
+            item = self._item_for(piece)
+            scores, self._scores = self._scores, []
+            self._texts.append(piece.text)
+            if isinstance(item, MessageItem):
+                item.content[0].logprobs += scores
+                self._emit_about(
+                    "response.output_text.delta", content_index=0, delta=piece.text, logprobs=scores
+                )
+            elif isinstance(item, ReasoningItem):
+                self._emit_about("response.reasoning_text.delta", content_index=0, delta=piece.text)
+            elif piece.text:
+                self._emit_about("response.function_call_arguments.delta", delta=piece.text)
+
+    def _item_for(self, piece: Piece) -> Item:
+        output = self._response.output
+        last = output[-1] if output else None
+        if isinstance(piece, CallPiece):
+            if piece.opens:
+                self._open(CallItem(_new_id("fc"), call_id=piece.call.id, name=piece.call.name))
+        elif isinstance(piece, Content) and not isinstance(last, MessageItem):
+            self._open(MessageItem(_new_id("msg")))
+        elif isinstance(piece, Reasoning) and not isinstance(last, ReasoningItem):
+            self._open(ReasoningItem(_new_id("rs")))
+        return output[-1]
+
+    def _open(self, item: Item) -> None:
+        output = self._response.output
+        if output:
+            self._close("completed")
+        output.append(item)
+        self._emit("response.output_item.added", output_index=len(output) - 1, item=item)
+        if isinstance(item, CallItem):
+            return
+        if isinstance(item, MessageItem):
+            item.content.append(OutputText())
+        else:
+            item.content.append(ReasoningText())
+        self._emit_about("response.content_part.added", content_index=0, part=item.content[0])
+
+    def _close(self, status: Status) -> None:
+        output = self._response.output
+        item, text = output[-1], "".join(self._texts)
+        self._texts.clear()
+        item.status = status
+        if isinstance(item, CallItem):
+            item.arguments = text
+            self._emit_about("response.function_call_arguments.done", name=item.name, arguments=text)
+        else:
+            part = item.content[0]
+            part.text = text
+            if isinstance(part, OutputText):
+                self._emit_about(
+                    "response.output_text.done", content_index=0, text=text, logprobs=part.logprobs
+                )
+            else:
+                self._emit_about("response.reasoning_text.done", content_index=0, text=text)
+            self._emit_about("response.content_part.done", content_index=0, part=part)
+        self._emit("response.output_item.done", output_index=len(output) - 1, item=item)
+
+    def _finish(self) -> None:
+        generation, response = self._generation, self._response
+        status: Status = "incomplete" if generation.choices[0].finish_reason == "length" else "completed"
+        if not response.output:
+            self._open(MessageItem(_new_id("msg")))
+        self._close(status)
+        usage = usage_of(generation)
+        response.status = status
+        response.incomplete_details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        response.usage = ResponseUsage(
+            *(usage.spec_proposed, usage.spec_accepted, usage.spec_accept_rate),
+            *(usage.prompt_tokens, usage.completion_tokens, usage.total_tokens),
+            InputDetails(usage.prompt_tokens_details.cached_tokens),
+            usage.completion_tokens_details,
+        )
+        response.timings = generation.job.timings
+        response.cism_tool_calls = generation.server_calls or UNSET
+        self._emit(f"response.{status}", response=response)
+
+    def _emit_about(self, kind: str, **fields: object) -> None:
+        """An event about the open item."""
+        output = self._response.output
+        self._emit(kind, item_id=output[-1].id, output_index=len(output) - 1, **fields)
+
+    def _emit(self, kind: str, **fields: object) -> None:
+        if self._events is not None:
+            self._events.append(event({"type": kind, "sequence_number": self._count, **fields}, kind))
+            self._count += 1
+
+    def _flush(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events or ())
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"

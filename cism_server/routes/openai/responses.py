@@ -1,0 +1,203 @@
+"""`/v1/responses`, stateless: its request, as a conversation."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from aiohttp import web
+
+from cism_server.http.body import read_body
+from cism_server.http.openapi import describe
+from cism_server.routes.openai.fields import GenerationRequest, ResponseFormat, SchemaDeclaration, refuse
+from cism_server.routes.openai.generation import generate
+from cism_server.routes.openai.logprobs import TopCount
+from cism_server.routes.openai.messages import (
+    MAX_MESSAGES,
+    AllowedTools,
+    CalledFunction,
+    ContentPart,
+    Conversation,
+    Function,
+    Message,
+    PastCall,
+    Tool,
+    ToolMode,
+    ToolSelection,
+    choose_tools,
+    join_parts,
+    template_variables,
+)
+from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter
+from cism_server.serving.errors import ApiError, unsupported
+
+routes = web.RouteTableDef()
+
+
+class InputItem(msgspec.Struct):
+    """A message, a function call, a function's output or earlier reasoning."""
+
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[ContentPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    output: str | list[ContentPart] | None = None
+
+
+class FlatTool(msgspec.Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def function(self) -> Function | None:
+        return (
+            None if self.name is None else Function(self.name, self.description, self.parameters, self.strict)
+        )
+
+    def nested(self) -> Tool:
+        return Tool(self.type, self.function())
+
+
+class FlatSelection(FlatTool):
+    mode: Literal["auto", "required"] | None = None
+    tools: list[FlatTool] | None = None
+
+    def nested(self) -> ToolSelection:
+        if self.type != "allowed_tools":
+            return ToolSelection(self.type, self.function())
+        allowed = AllowedTools(self.mode or "auto", [tool.nested() for tool in self.tools or ()])
+        return ToolSelection(allowed_tools=allowed)
+
+
+class TextFormat(msgspec.Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextOptions(msgspec.Struct):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(msgspec.Struct):
+    effort: str | None = None
+
+
+class ResponsesRequest(GenerationRequest, kw_only=True):
+    input: str | Annotated[list[InputItem], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    text: TextOptions | None = None
+    tools: list[FlatTool] | None = None
+    tool_choice: ToolMode | FlatSelection | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: ReasoningOptions | None = None
+    include: list[str] | None = None
+    top_logprobs: TopCount | None = None
+    metadata: dict[str, str] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # Read only to be refused.
+    previous_response_id: str | None = None
+    conversation: Any = None
+    prompt: Any = None
+    background: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+
+    def __post_init__(self) -> None:
+        """Give the shared fields what this endpoint spells another way."""
+        if self.max_output_tokens is not None:
+            self.max_completion_tokens = self.max_output_tokens
+        if self.text is not None and (form := self.text.format) is not None:
+            self.response_format = ResponseFormat(form.type, SchemaDeclaration(form.schema))
+
+    def as_conversation(self) -> Conversation:
+        refuse(
+            "It keeps no state: send the whole conversation in `input`.",
+            previous_response_id=self.previous_response_id,
+            conversation=self.conversation,
+            prompt=self.prompt,
+            background=self.background,
+        )
+        refuse("Shorten `input`.", truncation=self.truncation == "auto")
+        refuse("Use /v1/chat/completions.", n=self.n not in (None, 1), return_token_ids=self.return_token_ids)
+        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        choice = (
+            self.tool_choice.nested() if isinstance(self.tool_choice, FlatSelection) else self.tool_choice
+        )
+        return Conversation(
+            self._messages(),
+            self.params(logprobs=(self.top_logprobs or 0) if scored else None),
+            *choose_tools([tool.nested() for tool in self.tools or ()], choice),
+            parallel_calls=self.parallel_tool_calls is not False,
+            variables=template_variables(
+                self.chat_template_kwargs, self.reasoning.effort if self.reasoning else None
+            ),
+        )
+
+    def echo(self) -> Echo:
+        form = (self.text and self.text.format) or TextFormat("text")
+        if form.type == "json_schema":
+            form.name = form.name or "response"
+        return Echo(
+            instructions=self.instructions,
+            max_output_tokens=self.max_output_tokens,
+            metadata=self.metadata or {},
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            text=TextOptions(form),
+            tool_choice=self.tool_choice or "auto",
+            tools=self.tools or [],
+        )
+
+    def _messages(self) -> list[Message]:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        for index, item in enumerate(items):
+            _add_item(messages, item, f"input[{index}]")
+        return messages
+
+
+def _add_item(messages: list[Message], item: InputItem, place: str) -> None:
+    """The reasoning, text and calls of one turn are separate items here, but one message to a template."""
+
+    def turn() -> Message:
+        if not messages or messages[-1].role != "assistant":
+            messages.append(Message("assistant"))
+        return messages[-1]
+
+    match item:
+        case InputItem(type="message" | None, role="assistant"):
+            message = turn()
+            message.content = message.content if isinstance(message.content, list) else []
+            message.content.append(ContentPart("text", join_parts(item.content, f"{place}.content")))
+        case InputItem(type="message" | None) if item.role is not None and item.content is not None:
+            messages.append(Message(item.role, join_parts(item.content, f"{place}.content")))
+        case InputItem(type="reasoning"):
+            turn().reasoning_content = join_parts(item.content, f"{place}.content")
+        case InputItem(type="function_call", name=str(name), arguments=str() | None):
+            calls = turn().tool_calls = turn().tool_calls or []
+            calls.append(PastCall(CalledFunction(name, item.arguments), item.call_id))
+        case InputItem(type="function_call_output") if item.output is not None:
+            messages.append(
+                Message("tool", join_parts(item.output, f"{place}.output"), tool_call_id=item.call_id)
+            )
+        case InputItem(type="message" | "function_call" | "function_call_output" | None):
+            needs = "a message needs `role` and `content`, a call `name` and `arguments`, an output `output`"
+            raise ApiError("invalid_parameter", f"`{place}` is incomplete: {needs}.", place)
+        case _:
+            raise unsupported(f"input items of type {item.type!r}", place)
+
+
+@routes.post("/v1/responses")
+@describe(ResponsesRequest, Response)
+async def responses(request: web.Request) -> web.StreamResponse:
+    """Answer a conversation, in the shape of the Responses API. Nothing is stored."""
+    body = await read_body(request, ResponsesRequest)
+    return await generate(
+        request, body, body.as_conversation(), "resp_", partial(ResponseWriter, body.echo())
+    )

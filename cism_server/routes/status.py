@@ -1,0 +1,73 @@
+"""Routes that say how the server is doing. None of them waits for the engine."""
+
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+
+from cism_core import Stats
+from cism_server.http.body import json_response
+from cism_server.http.guards import always_open, public
+from cism_server.http.openapi import describe
+from cism_server.serving.errors import ApiError
+from cism_server.serving.metrics import kv_usage
+from cism_server.serving.service import SERVICE
+
+routes = web.RouteTableDef()
+
+
+class Status(msgspec.Struct):
+    status: Literal["ok", "ready"]
+
+
+class ModelStats(Stats, frozen=True):
+    kv_usage: float
+    open_requests: int
+
+
+class ServerStats(msgspec.Struct):
+    open_requests: int
+    queue_size: int
+    models: dict[str, ModelStats]
+
+
+@routes.get("/health")
+@public
+@describe(reply=Status)
+async def health(request: web.Request) -> web.Response:
+    """Whether the process answers."""
+    return json_response(Status("ok"))
+
+
+@routes.get("/ready")
+@public
+@describe(reply=Status)
+async def ready(request: web.Request) -> web.Response:
+    """Whether the server has a model and takes new work."""
+    service = request.app[SERVICE]
+    if service.ready:
+        return json_response(Status("ready"))
+    return (service.refusal() or ApiError("server_unavailable", "No model is ready yet.")).response()
+
+
+@routes.get("/metrics")
+@always_open
+async def metrics(request: web.Request) -> web.Response:
+    """Metrics in Prometheus's text format."""
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=request.app[SERVICE].metrics.render(), headers=headers)
+
+
+@routes.get("/v1/stats")
+@always_open
+@describe(reply=ServerStats)
+async def stats(request: web.Request) -> web.Response:
+    """The queue, and each model's batch, KV cache and speed."""
+    service = request.app[SERVICE]
+    models = {}
+    for name, model in service.registry.models.items():
+        counts = model.engine.stats()
+        models[name] = ModelStats(
+            **msgspec.structs.asdict(counts), kv_usage=kv_usage(counts), open_requests=model.open_requests
+        )
+    return json_response(ServerStats(len(service.jobs), service.settings.queue_size, models))

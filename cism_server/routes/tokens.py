@@ -1,0 +1,114 @@
+"""Counting tokens, reading them back, and scoring a text."""
+
+import asyncio
+import math
+import sys
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from cism_core import Engine, Request, mean_nll
+from cism_server.http.body import json_response, read_body
+from cism_server.http.openapi import describe
+from cism_server.routes.openai.messages import Message, template_messages
+from cism_server.serving.errors import ApiError
+from cism_server.serving.service import SERVICE
+
+routes = web.RouteTableDef()
+
+MAX_WINDOWS = 256
+_WINDOWS_AT_ONCE = 8  # so that a long text leaves the batch and the queue open to others
+
+
+class TokenizeRequest(msgspec.Struct):
+    model: str | None = None
+    text: str | None = None
+    messages: list[Message] | None = None
+
+
+class KvCost(msgspec.Struct):
+    bytes_per_token: int
+    bytes_at_prompt: int
+    bytes_at_full_context: int
+
+
+class Tokenized(msgspec.Struct):
+    tokens: list[int]
+    count: int
+    context_length: int
+    fits_context: bool  # with room for a token of output
+    kv_cache: KvCost
+
+
+class DetokenizeRequest(msgspec.Struct):
+    tokens: list[int]
+    model: str | None = None
+
+
+class Detokenized(msgspec.Struct):
+    text: str
+
+
+class NllRequest(msgspec.Struct):
+    text: str
+    model: str | None = None
+    window: Annotated[int, msgspec.Meta(ge=2, le=2048)] | None = None
+
+
+class Nll(msgspec.Struct):
+    nll: float
+    perplexity: float
+    tokens: int  # those scored: all but the first
+
+
+@routes.post("/v1/tokenize")
+@describe(TokenizeRequest, Tokenized)
+async def tokenize(request: web.Request) -> web.Response:
+    """The tokens of a text or a chat, and the room that they take."""
+    body = await read_body(request, TokenizeRequest)
+    with request.app[SERVICE].registry.get(body.model).hold() as engine:
+        return json_response(await asyncio.to_thread(_tokenize, engine, body))
+
+
+def _tokenize(engine: Engine, body: TokenizeRequest) -> Tokenized:
+    if body.text is not None and body.messages is None:
+        tokens = engine.encode(body.text)
+    elif body.messages is not None and body.text is None:
+        tokens = engine.format_chat(template_messages(body.messages))
+    else:
+        raise ApiError("invalid_parameter", "Give either `text` or `messages`.", "text")
+    count, context, size = len(tokens), engine.context_length, engine.info.kv_bytes_per_token
+    return Tokenized(tokens, count, context, count < context, KvCost(size, size * count, size * context))
+
+
+@routes.post("/v1/detokenize")
+@describe(DetokenizeRequest, Detokenized)
+async def detokenize(request: web.Request) -> web.Response:
+    """The text of some tokens, special ones included."""
+    body = await read_body(request, DetokenizeRequest)
+    with request.app[SERVICE].registry.get(body.model).hold() as engine:
+        return json_response(
+            Detokenized(await asyncio.to_thread(engine.decode, body.tokens, keep_special=True))
+        )
+
+
+@routes.post("/v1/nll")
+@describe(NllRequest, Nll)
+async def nll(request: web.Request) -> web.Response:
+    """A text's mean negative log-likelihood and perplexity."""
+    body = await read_body(request, NllRequest)
+    with request.app[SERVICE].admit(body.model, "nll-") as job:
+        windows = await asyncio.to_thread(_windows, job.engine, body.text, body.window or 128)
+        for start in range(0, len(windows), _WINDOWS_AT_ONCE):
+            await job.complete(windows[start : start + _WINDOWS_AT_ONCE])
+    mean, tokens = mean_nll(windows)
+    return json_response(Nll(mean, math.exp(min(mean, math.log(sys.float_info.max))), tokens))
+
+
+def _windows(engine: Engine, text: str, window: int) -> list[Request]:
+    tokens = engine.encode(text)
+    if len(tokens) - 1 > MAX_WINDOWS * (window - 1):
+        message = f"The text has {len(tokens)} tokens, which is over the limit of {MAX_WINDOWS} windows."
+        raise ApiError("invalid_parameter", f"{message} Shorten it, or raise `window`.", "text")
+    return engine.prepare_nll(tokens, window)

@@ -1,0 +1,1 @@
+"""Models, admission and the making of replies. Nothing here knows a protocol."""
