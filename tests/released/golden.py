@@ -1,0 +1,73 @@
+"""Digests of what must never change: packed bytes, logits and seeded tokens.
+
+`golden.json` was written with the released commit first on the path. To add a model to it, run
+`python -m tests.released.golden`: it fills in what is missing, and leaves the rest as it is.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from cism_core import PRECISIONS, Engine, Regex, SamplingParams
+from tests import tiny
+
+FILE = Path(__file__).with_name("golden.json")
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Each reaches another branch of the sampler.
+SAMPLERS = (
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.8, "top_k": 40, "top_p": 0.95},
+    {"temperature": 1.3, "top_p": 0.7},
+    {"temperature": 1, "min_p": 0.05, "logit_bias": {97: 2.5}},
+    {"temperature": 0.7, "repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.2},
+    {"temperature": 1, "structure": Regex("[a-z ]+")},
+)
+
+
+def digests(model, precision):
+    """By part. Only the exported API is used, so that any release can be asked."""
+    real = model == REAL_MODEL
+    # Past the tiny models' windows, and into attention's second span and the forward pass's second slice.
+    ids = [(position * 7919) % 499 for position in range(48 if real else 300)]
+    with Engine.from_pretrained(model, precision, threads=None if real else 1, kv_cache_mb=64) as engine:
+        parts = {"logits": _logits(engine, ids), "tokens": _tokens(engine, ids[:20])}
+        packed = engine.model.cache_path
+    if precision != "fp32":
+        parts["packed"] = _digest(packed.read_bytes().partition(b"\n")[2])
+        with Engine.from_pretrained(model, precision, "fp32", threads=1, kv_cache_mb=64) as engine:
+            parts["logits with fp32 activations"] = _logits(engine, ids[:20])
+    return parts
+
+
+def _logits(engine, ids):
+    return _digest(engine.logits(ids, all_positions=True).tobytes())
+
+
+def _tokens(engine, prompt):
+    shared = {"max_tokens": 12, "seed": 5, "n": 2, "logprobs": 2, "ignore_eos": True}
+    outputs = engine.complete([engine.prepare(prompt, SamplingParams(**shared, **own)) for own in SAMPLERS])
+    scores = [[(score.token, score.logprob, score.top) for score in output.logprobs] for output in outputs]
+    return _digest(json.dumps(scores).encode())
+
+
+def _digest(data):
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def main():
+    golden = json.loads(FILE.read_text()) if FILE.exists() else {}
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CISM_CACHE_DIR"] = folder
+        for name in (*tiny.TINY_MODELS, REAL_MODEL):
+            if name not in golden:
+                model = name if name == REAL_MODEL else tiny.build(name, Path(folder, name))
+                golden[name] = {precision: digests(model, precision) for precision in PRECISIONS}
+    FILE.write_text(json.dumps(golden, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
