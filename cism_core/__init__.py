@@ -1,7 +1,6 @@
 """Runs small language models on CPUs. A library that works alone: no HTTP, no asyncio."""
 
-from cism_core.engine import Engine
-from cism_core.errors import (
+from cism_core.api.errors import (
     CismError,
     ContextLengthError,
     GenerationError,
@@ -13,13 +12,8 @@ from cism_core.errors import (
     SchemaError,
     SettingError,
 )
-from cism_core.generation.batch import Stats, Step
-from cism_core.heap import trim_heap, use_one_heap
-from cism_core.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
-from cism_core.model import PRECISIONS, estimate_memory
-from cism_core.models.checkpoint import open_checkpoint
-from cism_core.options import EngineInfo, EngineOptions
-from cism_core.params import (
+from cism_core.api.options import EngineInfo, EngineOptions
+from cism_core.api.params import (
     Choice,
     Grammar,
     JsonSchema,
@@ -30,6 +24,11 @@ from cism_core.params import (
     Structure,
     ToolChoice,
 )
+from cism_core.core import Stats, Step
+from cism_core.engine import Engine
+from cism_core.host.heap import trim_heap, use_one_heap
+from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
+from cism_core.loading.checkpoint import open_checkpoint
 from cism_core.request import (
     FinishReason,
     Output,
@@ -40,8 +39,9 @@ from cism_core.request import (
     join_outputs,
     mean_nll,
 )
+from cism_core.runtime.model import PRECISIONS, estimate_memory
 from cism_core.scheduling.sequence import Timeline
-from cism_core.step import MAX_TOP_LOGPROBS
+from cism_core.spec.chunks import MAX_TOP_LOGPROBS
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.formats import THINK_CLOSE
 from cism_core.text.replies import CallArguments, CallStart, Content, Reasoning, ReplyParser, ReplyPart

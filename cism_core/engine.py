@@ -11,21 +11,21 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.errors import CismError, ParameterError, PromptError, SettingError
-from cism_core.generation.batch import Batch, Stats, Step
-from cism_core.generation.compiler import Compiler
-from cism_core.generation.preparation import Preparer, Prompt
-from cism_core.machine import available_memory
-from cism_core.model import Model
-from cism_core.models.architecture import Architecture
-from cism_core.models.checkpoint import Checkpoint, open_checkpoint
-from cism_core.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineOptions
-from cism_core.params import SamplingParams, ToolChoice
+from cism_core.api.errors import CismError, ParameterError, PromptError, SettingError
+from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineOptions
+from cism_core.api.params import SamplingParams, ToolChoice
+from cism_core.cache.blocks import BlockPool
+from cism_core.core import Batch, Stats, Step
+from cism_core.host.machine import available_memory
+from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.request import Output, Request, join_outputs, mean_nll
-from cism_core.scheduling.blocks import BlockPool
+from cism_core.runtime.model import Model
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Limits, Scheduler
-from cism_core.step import BLOCK_SIZE
+from cism_core.spec.architecture import Architecture
+from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.tasks.compiler import Compiler
+from cism_core.tasks.preparation import Preparer, Prompt
 from cism_core.text.chat import ChatTemplate
 from cism_core.text.tool_prompt import Tool
 from cism_core.text.tool_use import tool_use

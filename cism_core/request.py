@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from cism_core.errors import CismError
-from cism_core.params import SamplingParams
+from cism_core.api.errors import CismError
+from cism_core.api.params import SamplingParams
 from cism_core.scheduling.sequence import Timeline
 from cism_core.text.chat import ChatPrompt
 
 if TYPE_CHECKING:
-    from cism_core.generation.generation import Generation
+    from cism_core.tasks.decode import Generation
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 

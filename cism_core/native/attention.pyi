@@ -1,4 +1,4 @@
-from cism_core.models.architecture import Architecture
+from cism_core.spec.architecture import Architecture
 
 def kv_bytes_per_token(architecture: Architecture, half: bool) -> int: ...
 def block_bytes(architecture: Architecture, half: bool) -> int:

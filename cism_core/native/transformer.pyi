@@ -3,9 +3,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.models.architecture import Architecture
-from cism_core.models.weights import Packed
-from cism_core.step import Chunk, Picked
+from cism_core.spec.architecture import Architecture
+from cism_core.spec.chunks import Chunk, Picked
+from cism_core.weights.packed import Packed
 
 STAGE_NAMES: tuple[str, ...]
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import chain, count
 from typing import Generic, TypeVar
 
-from cism_core.scheduling.blocks import BlockPool
+from cism_core.cache.blocks import BlockPool
 from cism_core.scheduling.pacing import ALONE, SHARED, Pacer
 from cism_core.scheduling.sequence import SequenceState
-from cism_core.step import BLOCK_SIZE
+from cism_core.spec.chunks import BLOCK_SIZE
 
 S = TypeVar("S", bound=SequenceState)
 

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import msgspec
 
-from cism_core.step import BLOCK_SIZE
+from cism_core.spec.chunks import BLOCK_SIZE
 
 
 class Timeline(msgspec.Struct):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from cism_core.errors import ParameterError, PromptError
+from cism_core.api.errors import ParameterError, PromptError
 from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, FENCED, THINK_CLOSE, THINK_OPEN, ToolFormat
 from cism_core.text.jinja import Template
 from cism_core.text.markers import Markers

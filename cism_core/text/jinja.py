@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
-from cism_core.errors import ModelError, PromptError
+from cism_core.api.errors import ModelError, PromptError
 from cism_core.text.markers import BREAK
 
 # What a template's expressions raise on input that its author did not expect.

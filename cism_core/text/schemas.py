@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from cism_core.errors import ParameterError, SchemaError
-from cism_core.params import MAX_SCHEMA_BYTES
+from cism_core.api.errors import ParameterError, SchemaError
+from cism_core.api.params import MAX_SCHEMA_BYTES
 
 Schema = dict[str, Any]
 

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 from tokenizers import normalizers
 
-from cism_core.errors import ModelError
+from cism_core.api.errors import ModelError
 from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from cism_core.text.markers import BREAK, keep_breaks
 

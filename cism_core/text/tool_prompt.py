@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cism_core.errors import PromptError
+from cism_core.api.errors import PromptError
 from cism_core.text.formats import BARE, CALL_OPEN, TAGGED, ToolFormat
 
 Message = dict[str, Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from cism_core.errors import ParameterError
-from cism_core.params import MAX_TOOLS, NamedTool, ToolChoice
+from cism_core.api.errors import ParameterError
+from cism_core.api.params import MAX_TOOLS, NamedTool, ToolChoice
 from cism_core.text.schemas import schema_text
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")

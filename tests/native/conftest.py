@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cism_core import machine
+from cism_core.host import machine
 from cism_core.native import transformer
 
 

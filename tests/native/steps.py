@@ -4,9 +4,9 @@ from array import array
 
 import numpy as np
 
-from cism_core.model import Model
-from cism_core.models.checkpoint import open_checkpoint
-from cism_core.step import BLOCK_SIZE, Chunk, Pick
+from cism_core.loading.checkpoint import open_checkpoint
+from cism_core.runtime.model import Model
+from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Pick
 
 BLOCKS = 512
 

@@ -5,8 +5,8 @@ from array import array
 import numpy as np
 import pytest
 
-from cism_core.machine import kernels
-from cism_core.step import Chunk, Pick
+from cism_core.host.machine import kernels
+from cism_core.spec.chunks import Chunk, Pick
 from tests.native.steps import BLOCKS, load, logits_of, random_tokens
 from tests.tiny import TINY_MODELS
 

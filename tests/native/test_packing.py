@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from cism_core.machine import kernels
-from cism_core.models.precisions import Slot
-from cism_core.models.weights import Weights
+from cism_core.host.machine import kernels
 from cism_core.native.packing import pack
+from cism_core.weights.packed import Weights
+from cism_core.weights.precisions import Slot
 from tests.native.steps import load, log_softmax, logits_of, random_tokens
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from cism_core.scheduling.blocks import BlockPool
+from cism_core.cache.blocks import BlockPool
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Limits, Scheduler
 from cism_core.scheduling.sequence import SequenceState, Timeline
-from cism_core.step import BLOCK_SIZE
+from cism_core.spec.chunks import BLOCK_SIZE
 
 
 class Counting(SequenceState):

@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from cism_core.errors import ModelError, ParameterError, PromptError
+from cism_core.api.errors import ModelError, ParameterError, PromptError
 from cism_core.text.chat import ChatTemplate
 from cism_core.text.formats import BARE, FENCED, TAGGED
 from tests import reference, tiny

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from cism_core.errors import ModelError
+from cism_core.api.errors import ModelError
 from cism_core.text.markers import BREAK, Markers
 from cism_core.text.tokenizer import AddedToken, Tokenizer
 from tests import reference

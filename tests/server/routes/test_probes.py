@@ -4,7 +4,7 @@ import venv
 
 import pytest
 
-from cism_core.model import Model
+from cism_core.runtime.model import Model
 from cism_server.routes.residency import bottleneck, residency
 from tests.server.harness import TEXT
 

@@ -13,7 +13,7 @@ from tests.server.harness import CHAT, ENDLESS, TEXT, error_of, parse_events, ra
 # The real command, but the model's step raises once it meets token 7.
 DOOMED = """
 import sys
-from cism_core.model import Model
+from cism_core.runtime.model import Model
 from cism_server.cli import main
 run = Model.run
 def doomed(self, chunks):

@@ -1,1 +1,0 @@
-"""Everything between a request and `Model.run`, but for the scheduling."""

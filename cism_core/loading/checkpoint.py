@@ -1,0 +1,117 @@
+"""Opens a model by its Hugging Face id or folder, and checks all that can be checked cheaply."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cism_core.api.errors import ModelError
+from cism_core.loading import safetensors, text_files
+from cism_core.loading.description import describe
+from cism_core.loading.folder import check_listing
+from cism_core.loading.hub import Progress, find_snapshot
+from cism_core.loading.tensors import balance_head, random_tensors, stored_tensors
+from cism_core.spec.architecture import Architecture, Tensors
+from cism_core.text.tokenizer import Tokenizer
+
+
+class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    model_id: str  # the Hugging Face id, or the folder's name
+    folder: Path
+    architecture: Architecture
+    tensors: Tensors  # shapes are checked; values are read, and checked, on demand
+    random_weights: bool
+    identity: str  # changes when the weights, the config or the tokenizer do
+    tokenizer: Tokenizer
+    token_count: int  # ids from here up are padding in the embedding, with no text
+    chat_template: str | None
+    bos_id: int | None
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]  # empty unless the model asks for sampling
+    notices: tuple[str, ...]  # what to tell the user at start-up
+
+
+def open_checkpoint(
+    model: str | Path,
+    *,
+    revision: str | None = None,
+    local_files_only: bool = False,
+    random_weights: bool = False,
+    progress: Progress | None = None,
+) -> Checkpoint:
+    """A `Path` is always a folder. A string is one if it exists, and otherwise a Hugging Face id."""
+    folder = Path(os.path.abspath(os.path.expanduser(model)))
+    local = isinstance(model, Path) or (model != "" and os.path.exists(folder))
+    model_id = folder.name if local else str(model)
+    try:
+        if not local:
+            folder = find_snapshot(
+                model_id,
+                revision,
+                weights=not random_weights,
+                local_files_only=local_files_only,
+                check=describe,
+                progress=progress,
+            )
+        elif not folder.is_dir():
+            raise ModelError("it is not a folder; name the folder that holds config.json and the weights")
+        elif revision:
+            raise ModelError("it is a folder, which has no revisions; leave out --revision")
+        return _open_folder(model_id, folder, random_weights)
+    except ModelError as error:
+        raise ModelError(f"Cannot load {model_id!r}: {error}.") from None
+    except OSError as error:
+        raise ModelError(f"Cannot load {model_id!r}: {error.strerror}.") from None
+
+
+def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoint:
+    check_listing(os.listdir(folder), weights=not random_weights)
+    description = describe(folder)
+    architecture, notices = description.architecture, description.notices
+    if random_weights:
+        tensors = random_tensors(description)
+        notices += ("Its weights are random: speed and memory are real, and the text is noise.",)
+    else:
+        tensors = stored_tensors(description, safetensors.read_folder(folder))
+    if description.family.outsized_final_norm:
+        tensors = balance_head(tensors)
+
+    tokenizer = text_files.read_tokenizer(folder)
+    # Gemma's tokenizer has an image token that its text models lack: a few such are harmless.
+    token_count = min(tokenizer.token_count, architecture.vocab_size)
+    if any(token not in tokenizer.special_ids for token in range(token_count, tokenizer.token_count)):
+        raise ModelError(
+            f"its tokenizer has {tokenizer.token_count:,} tokens and its embedding only "
+            f"{architecture.vocab_size:,}; check that they belong together"
+        )
+    bos_id, eos_ids = text_files.read_ends(folder, tokenizer, token_count)
+
+    files = ["tokenizer.json", *(() if random_weights else safetensors.weight_files(folder))]
+    facts = (architecture, sorted(tensors), [_version(folder / name) for name in files])
+    return Checkpoint(
+        model_id=model_id,
+        folder=folder,
+        architecture=architecture,
+        tensors=tensors,
+        random_weights=random_weights,
+        identity=hashlib.sha256(repr(facts).encode()).hexdigest(),
+        tokenizer=tokenizer,
+        token_count=token_count,
+        chat_template=text_files.read_chat_template(folder),
+        bos_id=bos_id,
+        eos_ids=eos_ids,
+        sampling_defaults=text_files.read_sampling_defaults(folder),
+        notices=notices,
+    )
+
+
+def _version(path: Path) -> object:
+    """Something that changes with a file's contents, without reading them."""
+    path = path.resolve()
+    if re.fullmatch(r"[0-9a-f]{40,64}", path.name):  # the Hub's cache names a file by its hash
+        return path.name
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns

@@ -1,0 +1,97 @@
+"""The fields of config.json that decide a model's maths, under the names that Llama uses."""
+
+import sys
+from typing import Annotated, Any
+
+import msgspec
+
+from cism_core.api.errors import ModelError
+from cism_core.loading.folder import USE_THE_ORIGINAL
+
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+
+
+class Config(msgspec.Struct, kw_only=True):
+    """Defaults are those of transformers. A family states where its own differ."""
+
+    model_type: str
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size | None = None  # None is four times hidden_size
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Annotated[int, msgspec.Meta(gt=0, le=4096)] | None = None
+    max_position_embeddings: Size = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    rope_theta: Positive = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: Positive = 1.0
+    original_max_position_embeddings: Size | None = None
+
+    layer_types: list[str] | None = None
+    sliding_window: Size | None = None
+    use_sliding_window: bool = False
+
+    # Each of the rest is read by one family alone.
+    max_window_layers: int = 28
+    no_rope_layers: list[int] | None = None
+    no_rope_layer_interval: Size = 4
+    sliding_window_pattern: Size = 6
+    rope_local_base_freq: Positive = 10_000.0
+    query_pre_attn_scalar: Positive = 256.0
+    position_embedding_type: str | None = None
+    attention_multiplier: Positive = 1.0
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+# Options that change the maths in a way that the forward pass lacks, and the value that does not.
+_NEUTRAL: dict[str, object] = {
+    "add_cross_attention": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "per_layer_config": {},
+    "rope_interleaved": False,
+    "scale_attn_by_inverse_layer_idx": False,
+    "scale_attn_weights": True,
+    "use_bidirectional_attention": False,
+}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_RECURRENT = ("mamba", "surjo", "fwkv", "rwkv", "recurrent", "linear_attention")
+
+
+def refuse_unsupported(fields: dict[str, Any]) -> None:
+    """Refuses, whatever the family, what the forward pass would otherwise get wrong."""
+    if fields.get("quantization_config") or fields.get("quantization"):
+        raise ModelError(f"it is already quantised; {USE_THE_ORIGINAL}")
+    kinds = f"{fields.get('model_type')} {fields.get('layer_types')} {fields.get('layers_block_type')}"
+    for kind in _RECURRENT:
+        if kind in kinds.lower():
+            raise ModelError(
+                f"it has recurrent layers ({kind}), which CISM does not run; choose a model with "
+                "attention layers only"
+            )
+    if any(fields.get(name) for name in _EXPERT_COUNTS):
+        raise ModelError("it is a mixture of experts, which CISM does not run; choose a dense model")
+    for name, neutral in _NEUTRAL.items():
+        if fields.get(name) not in (None, neutral):
+            raise unsupported(name, fields[name])
+
+
+def unsupported(option: str, value: object, known: object = None) -> ModelError:
+    advice = f"it implements {known}" if known else "choose a model without it"
+    return ModelError(f"config.json sets {option} to {value!r}, which CISM does not implement; {advice}")

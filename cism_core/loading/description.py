@@ -1,0 +1,81 @@
+"""From config.json to the architecture that the forward pass runs."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from cism_core.api.errors import ModelError
+from cism_core.loading import rope
+from cism_core.loading.config import Config, refuse_unsupported, unsupported
+from cism_core.loading.families import FAMILIES, Family
+from cism_core.loading.files import convert, read_json
+from cism_core.spec.architecture import Architecture
+
+_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Description(msgspec.Struct, frozen=True):
+    config: Config
+    family: Family
+    architecture: Architecture
+    notices: tuple[str, ...]
+
+
+def describe(folder: Path) -> Description:
+    fields = read_json(folder / "config.json")
+    model_type = fields.get("model_type")
+    if isinstance(fields.get("text_config"), dict):
+        fields = fields | fields["text_config"] | {"model_type": model_type}
+    refuse_unsupported(fields)
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ModelError(f"its model_type is {model_type!r}; choose one of {', '.join(sorted(FAMILIES))}")
+    family = FAMILIES[model_type]
+    fields = {**family.defaults, **fields}
+    fields |= {ours: fields[theirs] for theirs, ours in family.renames.items() if theirs in fields}
+    config = convert(fields, Config, "config.json")
+
+    if config.hidden_act not in _ACTIVATIONS:
+        raise unsupported("the activation", config.hidden_act, ", ".join(_ACTIVATIONS))
+    kv_heads = config.num_key_value_heads or config.num_attention_heads
+    if config.num_attention_heads % kv_heads:
+        raise ModelError("num_attention_heads in config.json must be a multiple of num_key_value_heads")
+    if config.head_size == 0:
+        raise ModelError("num_attention_heads in config.json must not exceed hidden_size")
+
+    layers = family.layers(config)
+    notices = []
+    settings = rope.read_settings(config, (config.rope_parameters or {}).get("full_attention"))
+    context = rope.context_length(config, settings)
+    if settings.rope_type in rope.LENGTH_DEPENDENT:
+        notices.append(
+            f"Its {settings.rope_type} rope changes with the length past {context:,} tokens, which would "
+            "break prefix reuse, so the context ends there."
+        )
+    if "auto_map" in fields:
+        notices.append(f"It comes with code of its own, which is never run: it is served as {model_type}.")
+
+    architecture = Architecture(
+        model_type=model_type,
+        vocab_size=config.vocab_size,
+        max_context=context,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size or 4 * config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=kv_heads,
+        head_size=config.head_size,
+        layers=tuple(layers),
+        norm=family.norm,
+        norm_eps=config.rms_norm_eps,
+        activation=_ACTIVATIONS[config.hidden_act],
+        attention_scale=1 / math.sqrt(config.head_size),
+    )
+    architecture = msgspec.structs.replace(architecture, **family.scales(config))
+    return Description(config, family, architecture, tuple(notices))

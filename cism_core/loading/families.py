@@ -1,0 +1,229 @@
+"""Each family of models, as its differences from Llama."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from cism_core.api.errors import ModelError
+from cism_core.loading.config import Config, unsupported
+from cism_core.loading.files import convert
+from cism_core.loading.rope import build_rope
+from cism_core.spec.architecture import Layer
+
+T = TypeVar("T")
+
+# Our tensor names to theirs; "{}" is the layer. Parts that share a name are stacked in this order.
+_LLAMA_TENSORS = {
+    "embedding": "embed_tokens",
+    "final_norm": "norm",
+    "head": "lm_head",
+    "attention_norm": "layers.{}.input_layernorm",
+    "query": "layers.{}.self_attn.q_proj",
+    "key": "layers.{}.self_attn.k_proj",
+    "value": "layers.{}.self_attn.v_proj",
+    "output": "layers.{}.self_attn.o_proj",
+    "mlp_norm": "layers.{}.post_attention_layernorm",
+    "gate": "layers.{}.mlp.gate_proj",
+    "up": "layers.{}.mlp.up_proj",
+    "down": "layers.{}.mlp.down_proj",
+}
+_HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
+_QKV = ("query", "key", "value")
+
+
+def _per_layer(config: Config, name: str, values: list[T]) -> list[T]:
+    if len(values) != config.num_hidden_layers:
+        raise ModelError(
+            f"{name} in config.json must have one entry for each of {config.num_hidden_layers} layers"
+        )
+    return values
+
+
+def _windows(config: Config, slides: Iterable[bool]) -> list[int | None]:
+    """Each layer's window. `slides` is the family's rule, for configs without `layer_types`."""
+    if config.layer_types is not None:
+        for kind in _per_layer(config, "layer_types", config.layer_types):
+            if kind not in ("attention", "full_attention", "sliding_attention"):
+                raise unsupported("a layer type", kind)
+        slides = (kind == "sliding_attention" for kind in config.layer_types)
+    return [config.sliding_window if sliding else None for sliding in slides]
+
+
+def _full_layers(config: Config) -> list[Layer]:
+    return [Layer(build_rope(config))] * config.num_hidden_layers
+
+
+def _sliding_layers(config: Config) -> list[Layer]:
+    rope = build_rope(config)
+    return [Layer(rope, window) for window in _windows(config, [True] * config.num_hidden_layers)]
+
+
+def _qwen_layers(config: Config) -> list[Layer]:
+    rope = build_rope(config)
+    windows = _windows(config, (n >= config.max_window_layers for n in range(config.num_hidden_layers)))
+    return [Layer(rope, window if config.use_sliding_window else None) for window in windows]
+
+
+def _smollm3_layers(config: Config) -> list[Layer]:
+    rope = build_rope(config)
+    regular = [(n + 1) % config.no_rope_layer_interval for n in range(config.num_hidden_layers)]
+    rotates = _per_layer(config, "no_rope_layers", config.no_rope_layers or regular)  # 0 is "no rope"
+    windows = _windows(config, (config.use_sliding_window and not flag for flag in rotates))
+    return [Layer(rope if flag else None, window) for flag, window in zip(rotates, windows, strict=True)]
+
+
+def _gemma_layers(config: Config) -> list[Layer]:
+    sections = convert(config.rope_parameters or {}, dict[str, dict[str, Any]], "rope_parameters")
+    far = {
+        "rope_theta": config.rope_theta,
+        **sections.get("full_attention", {}),
+        **(config.rope_scaling or {}),
+    }
+    near = {"rope_theta": config.rope_local_base_freq, **sections.get("sliding_attention", {})}
+    far_rope, near_rope = build_rope(config, far), build_rope(config, near)
+    local = ((n + 1) % config.sliding_window_pattern > 0 for n in range(config.num_hidden_layers))
+    return [Layer(near_rope if window else far_rope, window) for window in _windows(config, local)]
+
+
+def _unrotated_layers(config: Config) -> list[Layer]:
+    return [Layer(None)] * config.num_hidden_layers
+
+
+def _granite4_layers(config: Config) -> list[Layer]:
+    return _full_layers(config) if config.position_embedding_type == "rope" else _unrotated_layers(config)
+
+
+def _granite_scales(config: Config) -> dict[str, float]:
+    return {
+        "attention_scale": config.attention_multiplier,
+        "embedding_scale": config.embedding_multiplier,
+        "residual_scale": config.residual_multiplier,
+        "logit_scale": 1 / config.logits_scaling,
+    }
+
+
+def _gemma_scales(config: Config) -> dict[str, float]:
+    return {
+        "attention_scale": 1 / math.sqrt(config.query_pre_attn_scalar),
+        "embedding_scale": math.sqrt(config.hidden_size),
+    }
+
+
+class Family(msgspec.Struct, frozen=True, kw_only=True):
+    renames: Mapping[str, str] = {}  # config fields: their name to Llama's
+    defaults: Mapping[str, object] = {}  # for config fields that are left out
+    layers: Callable[[Config], list[Layer]] = _full_layers
+    scales: Callable[[Config], dict[str, float]] = lambda _: {}  # fields of Architecture
+    norm: Literal["rms", "layer"] = "rms"
+    tensors: Mapping[str, str] = msgspec.field(default_factory=lambda: _LLAMA_TENSORS)
+    biases: tuple[str, ...] = ()  # parts that have one whatever the config says
+    norm_offset: float = 0.0  # added to stored norm weights
+    transposed: bool = False  # a layer's matrices are stored as (inputs, outputs)
+    outsized_final_norm: bool = False  # a few of its gains are over ten times the rest
+
+
+_GEMMA = Family(
+    renames={"hidden_activation": "hidden_act"},
+    defaults={
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131_072,
+        "tie_word_embeddings": True,
+        "rope_theta": 1e6,
+        "sliding_window": 4096,
+    },
+    layers=_gemma_layers,
+    scales=_gemma_scales,
+    tensors=_LLAMA_TENSORS
+    | _HEAD_NORMS
+    | {
+        "output_norm": "layers.{}.post_attention_layernorm",
+        "mlp_norm": "layers.{}.pre_feedforward_layernorm",
+        "down_norm": "layers.{}.post_feedforward_layernorm",
+    },
+    norm_offset=1.0,
+)
+_QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(
+        defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+        layers=_sliding_layers,
+    ),
+    "smollm3": Family(
+        defaults={
+            "max_position_embeddings": 32_768,
+            "num_key_value_heads": 4,
+            "rope_theta": 2e6,
+            "tie_word_embeddings": True,
+        },
+        layers=_smollm3_layers,
+    ),
+    "qwen2": Family(defaults=_QWEN_DEFAULTS, layers=_qwen_layers, biases=_QKV),
+    "qwen3": Family(
+        defaults=_QWEN_DEFAULTS | {"head_dim": 128}, layers=_qwen_layers, tensors=_LLAMA_TENSORS | _HEAD_NORMS
+    ),
+    "gemma3_text": _GEMMA,
+    "gemma3": _GEMMA,  # the text half of the models that also see
+    "phi3": Family(
+        defaults={
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "original_max_position_embeddings": 4096,
+        },
+        layers=_sliding_layers,
+        tensors=_LLAMA_TENSORS
+        | dict.fromkeys(_QKV, "layers.{}.self_attn.qkv_proj")
+        | dict.fromkeys(("gate", "up"), "layers.{}.mlp.gate_up_proj"),
+    ),
+    "granite": Family(scales=_granite_scales),
+    "granitemoehybrid": Family(
+        renames={"shared_intermediate_size": "intermediate_size"},
+        defaults={"shared_intermediate_size": 1024},
+        layers=_granite4_layers,
+        scales=_granite_scales,
+        tensors=_LLAMA_TENSORS
+        | dict.fromkeys(("gate", "up"), "layers.{}.shared_mlp.input_linear")
+        | {"down": "layers.{}.shared_mlp.output_linear"},
+    ),
+    "gpt2": Family(
+        renames={
+            "n_embd": "hidden_size",
+            "n_inner": "intermediate_size",
+            "n_layer": "num_hidden_layers",
+            "n_head": "num_attention_heads",
+            "n_positions": "max_position_embeddings",
+            "activation_function": "hidden_act",
+            "layer_norm_epsilon": "rms_norm_eps",
+        },
+        defaults={
+            "n_positions": 1024,
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": 1e-5,
+            "tie_word_embeddings": True,
+        },
+        layers=_unrotated_layers,
+        norm="layer",
+        tensors={
+            "embedding": "wte",
+            "position_embedding": "wpe",
+            "final_norm": "ln_f",
+            "head": "lm_head",
+            "attention_norm": "h.{}.ln_1",
+            **dict.fromkeys(_QKV, "h.{}.attn.c_attn"),
+            "output": "h.{}.attn.c_proj",
+            "mlp_norm": "h.{}.ln_2",
+            "up": "h.{}.mlp.c_fc",
+            "down": "h.{}.mlp.c_proj",
+        },
+        biases=("final_norm", "attention_norm", *_QKV, "output", "mlp_norm", "up", "down"),
+        transposed=True,
+        outsized_final_norm=True,
+    ),
+}

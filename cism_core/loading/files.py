@@ -1,0 +1,45 @@
+"""Reads a model folder's text files, which people edit by hand on any system."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from cism_core.api.errors import ModelError
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, -16 or -32, with no byte-order mark and with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+        return path.read_text(json.detect_encoding(start))
+    except OSError as error:
+        raise ModelError(f"cannot read {path.name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path.name} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file; empty if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        # Not msgspec: transformers writes Infinity and NaN, which only this parser takes.
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path.name} is not valid JSON ({error}); fix it or download it again") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path.name} must hold a JSON object")
+    return value
+
+
+def convert(value: object, kind: type[T], filename: str) -> T:
+    """Checks what was read from `filename` against a type. 96.0 and "96" both do for 96."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{filename} has a wrong or missing value: {error}") from None

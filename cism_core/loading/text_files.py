@@ -1,0 +1,87 @@
+"""Reads what a model folder says about text: the tokenizer, the chat template, ends and defaults."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from cism_core.host.heap import trim_heap
+from cism_core.loading.files import convert, read_json, read_text
+from cism_core.text.tokenizer import AddedToken, Tokenizer
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+    added_tokens_decoder: dict[int, AddedToken] = {}
+
+
+class _Ends(msgspec.Struct):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+class _Sampling(msgspec.Struct):
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    top_k: int | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    fields = read_json(folder / "special_tokens_map.json") | _set(read_json(folder / "tokenizer_config.json"))
+    named = {}
+    for name in _NAMED_TOKENS:
+        if token := fields.get(name):
+            text = token.get("content") if isinstance(token, dict) else token
+            named[name] = convert(text, str, f"{name} of the tokenizer")
+    added = convert(fields, _TokenizerConfig, "tokenizer_config.json").added_tokens_decoder
+    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), named, [added[n] for n in sorted(added)])
+    trim_heap()  # parsing frees more memory than the tokenizer keeps
+    return tokenizer
+
+
+def read_chat_template(folder: Path) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.exists() and (source := read_text(path)).strip():
+        return source
+    for filename in ("tokenizer_config.json", "chat_template.json"):
+        stated = convert(read_json(folder / filename), _TokenizerConfig, filename).chat_template
+        if isinstance(stated, list):
+            stated = next((entry.template for entry in stated if entry.name == "default"), None)
+        if stated:
+            return stated
+    return None
+
+
+def read_ends(folder: Path, tokenizer: Tokenizer, token_count: int) -> tuple[int | None, frozenset[int]]:
+    """The id that starts a text, and every id that any of the files says ends one."""
+    starts = [tokenizer.named_id("bos_token")]
+    ends = [tokenizer.named_id("eos_token")]
+    for filename in ("generation_config.json", "config.json"):
+        stated = convert(read_json(folder / filename), _Ends, filename)
+        starts.append(stated.bos_token_id)
+        ends += stated.eos_token_id if isinstance(stated.eos_token_id, list) else [stated.eos_token_id]
+
+    def known(ids: list[int | None]) -> list[int]:
+        return [token for token in ids if token is not None and 0 <= token < token_count]
+
+    return next(iter(known(starts)), None), frozenset(known(ends))
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    fields = read_json(folder / "generation_config.json")
+    if not fields.get("do_sample"):
+        return {}
+    return _set(msgspec.structs.asdict(convert(_set(fields), _Sampling, "generation_config.json")))
+
+
+def _set(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,1 +1,0 @@
-"""From a model id or folder to packed weights that the native engine can run."""

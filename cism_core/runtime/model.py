@@ -1,0 +1,198 @@
+"""A model in memory: its packed weights, its KV pool, and the native pass that runs a step."""
+
+import ctypes
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cism_core.api.errors import ModelError, SettingError
+from cism_core.host import machine
+from cism_core.loading.checkpoint import Checkpoint
+from cism_core.loading.hub import Progress
+from cism_core.native.attention import block_bytes, kv_bytes_per_token
+from cism_core.native.transformer import STAGE_NAMES, Transformer
+from cism_core.spec.chunks import Chunk, Picked
+from cism_core.weights.calibration import KV_TOKENS, calibrate
+from cism_core.weights.packed import Weights
+from cism_core.weights.packed_cache import CacheEntry
+from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_slots
+
+__all__ = ["PRECISIONS", "STAGE_NAMES", "Model", "estimate_memory"]
+
+# Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
+_ARITHMETIC = 1
+_SCRATCH_BYTES = 128 << 20
+_DESCRIPTIONS = {
+    "fp32": "none",
+    "int8": "8-bit integers in groups of 32",
+    "hybrid-int4": "calibrated 4-bit integers in groups of 32; head and sensitive tensors at 8 bits",
+    "hybrid-fp4": "calibrated 4-bit floats (E2M1) in groups of 32; head and sensitive tensors at 8 bits",
+}
+
+
+def estimate_memory(checkpoint: Checkpoint, precision: str) -> tuple[int, int]:
+    """Bytes for the packed weights, and for each token in the KV cache. Reads no weights."""
+    weight_bytes = sum(slot.size for slot in plan_slots(checkpoint, precision))
+    return weight_bytes, kv_bytes_per_token(checkpoint.architecture, precision != "fp32")
+
+
+class Model:
+    """Serves one caller at a time."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        precision: str = "int8",
+        act_precision: str | None = None,
+        threads: int | None = None,
+        kernel: str = "auto",
+        progress: Progress | None = None,
+    ) -> None:
+        self.architecture = checkpoint.architecture
+        self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision)
+        self.precision = precision
+        self.act_precision = _choose_activations(precision, act_precision)
+        self.kernel = _choose_kernel(kernel)
+        self.quantization = _DESCRIPTIONS[precision]
+        self.cache_path: Path | None = None  # where the packed weights are on disk, if they are
+        threads = machine.default_threads()[0] if threads is None else _checked_threads(threads)
+        _check_memory(checkpoint, precision)
+
+        weights = Weights(plan_slots(checkpoint, precision))
+        checksum = self._load(checkpoint, weights, threads, progress or (lambda stage, done: None))
+        self.body_bits = body_bits(weights.slots)
+        self.decode_bytes = decode_bytes(weights.slots)
+        facts = (
+            _ARITHMETIC,
+            checksum,
+            self.architecture,
+            checkpoint.token_count,
+            precision,
+            self.act_precision,
+        )
+        self.fingerprint = "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        self._memory = weights.memory
+        self._transformer: Transformer | None = Transformer(
+            self.architecture,
+            weights.tensors,
+            token_count=checkpoint.token_count,
+            kernel=self.kernel,
+            threads=threads,
+            quantise_activations=self.act_precision == "int8",
+            half_kv=precision != "fp32",
+        )
+
+    def _load(self, checkpoint: Checkpoint, weights: Weights, threads: int, progress: Progress) -> str:
+        """Fills the weights, and gives their checksum."""
+        worth_caching = self.precision != "fp32" and not checkpoint.random_weights
+        entry = CacheEntry(checkpoint, self.precision, weights) if worth_caching else None
+        if entry and (checksum := entry.load(threads)):
+            self.cache_path = entry.path
+            return checksum
+        calibrated = worth_caching and any(slot.four_bit for slot in weights.slots)
+        importance = calibrate(checkpoint, weights, self.kernel, threads, progress) if calibrated else {}
+        weights.fill(checkpoint.tensors, importance, self.kernel, threads, progress)
+        checksum = weights.checksum(threads)
+        if entry and entry.save(checksum):
+            self.cache_path = entry.path
+        return checksum
+
+    @property
+    def _native(self) -> Transformer:
+        if self._transformer is None:
+            raise ModelError("The model has been closed.")
+        return self._transformer
+
+    @property
+    def threads(self) -> int:
+        return self._native.threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        self._native.set_threads(_checked_threads(threads))
+
+    def allocate_kv(self, num_blocks: int) -> None:
+        """Replaces the pool. Its memory is taken only as blocks are first written."""
+        size = num_blocks * block_bytes(self.architecture, self.precision != "fp32")
+        try:
+            self._native.set_pool(machine.allocate(size))
+        except (OSError, OverflowError):
+            raise SettingError(
+                f"Cannot reserve {size >> 20:,} MB for the KV cache: lower its size."
+            ) from None
+
+    def run(self, chunks: Sequence[Chunk]) -> list[list[Picked]]:
+        """One step, without the GIL. Gives each chunk's picks."""
+        return self._native.run(chunks)
+
+    def record_seconds(self) -> NDArray[np.float64]:
+        """Gives sums to which later steps add their time, in the order of `STAGE_NAMES`."""
+        return self._native.record_seconds()
+
+    def scan_weights(self) -> float:
+        """Reads all the weights once, and gives the seconds that it took."""
+        return machine.time_scan(self._memory, self.threads)
+
+    def lock_pages(self) -> int:
+        """Keeps the weights out of swap, and gives their size. `OSError` if the system refuses."""
+        return _set_lock(self._memory, "mlock")
+
+    def unlock_pages(self) -> int:
+        return _set_lock(self._memory, "munlock")
+
+    def close(self) -> None:
+        """Returns the weights, the pool and the scratch to the system."""
+        self._transformer = None
+        self._memory = np.zeros(0, np.uint8)
+
+
+def _choose_activations(precision: str, act_precision: str | None) -> str:
+    choices = ("fp32",) if precision == "fp32" else ("int8", "fp32")
+    if act_precision is not None and act_precision not in choices:
+        raise SettingError(
+            f"{precision} weights take act_precision {' or '.join(choices)}, not {act_precision!r}."
+        )
+    return act_precision or choices[0]
+
+
+def _choose_kernel(kernel: str) -> str:
+    kernels = machine.kernels()
+    if kernel not in ("auto", *kernels):
+        raise SettingError(f"This CPU has no kernel {kernel!r}: choose from auto, {', '.join(kernels)}.")
+    return kernels[0] if kernel == "auto" else kernel
+
+
+def _checked_threads(threads: int) -> int:
+    if not 1 <= threads <= machine.MAX_THREADS:
+        raise SettingError(f"threads must be from 1 to {machine.MAX_THREADS}, not {threads}.")
+    return threads
+
+
+def _least_memory(checkpoint: Checkpoint, precision: str) -> int:
+    """With the KV cache that calibrating takes, which is also about the least that is of use."""
+    weight_bytes, token_bytes = estimate_memory(checkpoint, precision)
+    return weight_bytes + KV_TOKENS * token_bytes + _SCRATCH_BYTES
+
+
+def _check_memory(checkpoint: Checkpoint, precision: str) -> None:
+    available, needed = machine.available_memory(), _least_memory(checkpoint, precision)
+    if needed > available:
+        fitting = [name for name in PRECISIONS if _least_memory(checkpoint, name) <= available]
+        raise ModelError(
+            f"Cannot load {checkpoint.model_id!r}: it needs {needed >> 20:,} MB at {precision}, and only "
+            f"{available >> 20:,} MB are available; "
+            + (f"try --precision {fitting[0]}." if fitting else "choose a smaller model.")
+        )
+
+
+def _set_lock(memory: NDArray[np.uint8], call: str) -> int:
+    if ctypes.CDLL(None, use_errno=True)[call](
+        ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size)
+    ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory.size

@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, and what checking them is worth."""

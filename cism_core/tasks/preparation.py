@@ -1,0 +1,172 @@
+"""Checks a prompt and its parameters against a model, and builds the request. All slow work is here."""
+
+import operator
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cism_core.api.errors import ContextLengthError, ParameterError, PromptError
+from cism_core.api.options import EngineOptions
+from cism_core.api.params import SamplingParams
+from cism_core.loading.checkpoint import Checkpoint
+from cism_core.request import Request
+from cism_core.spec.chunks import Sampler
+from cism_core.tasks.constraint import CompiledGrammar, Constraint
+from cism_core.tasks.decode import Generation, LogitsReader
+from cism_core.tasks.transcript import Transcript
+from cism_core.text.chat import ChatPrompt
+from cism_core.text.decoding import Decoder
+from cism_core.text.stops import StopScanner, StopStrings
+
+MAX_NLL_WINDOW = 2048
+_SLICE = 1 << 16  # characters
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its count
+
+Prompt = str | Sequence[int]
+
+
+class Preparer:
+    """Safe to share between threads."""
+
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> None:
+        self._checkpoint = checkpoint
+        self._options = options
+        self._context_length = context_length
+
+    def generation(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        grammar: CompiledGrammar | None = None,
+        chat: ChatPrompt | None = None,
+        private: bool = False,
+    ) -> Request:
+        self._check_ids(params.logit_bias, "logit_bias")
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        ids = self._prompt_ids(prompt, params, "messages" if chat else "prompt")
+        request = Request(ids, params, chat, private=private or not self._options.prefix_cache)
+        room = self._context_length - len(ids)
+        limit = len(ids) + (room if params.max_tokens is None else min(params.max_tokens, room))
+        salt, stops = _salt(request), StopStrings(params.stop)
+        request.unfinished = [
+            Generation(
+                request,
+                sampler,
+                self._transcript(request, stops),
+                salt=salt,
+                limit=limit,
+                spec_k=self._options.spec_k if params.spec_k is None else params.spec_k,
+                constraint=Constraint(grammar) if grammar else None,
+            )
+            for sampler in self._samplers(params, len(ids))
+        ]
+        return request
+
+    def logits(self, prompt: Prompt, all_positions: bool) -> tuple[Request, NDArray[np.float32]]:
+        """A request, and the rows that it fills as it runs."""
+        params = SamplingParams(max_tokens=0)
+        request = Request(self._prompt_ids(prompt, params, "prompt"), params, private=True)
+        shape = len(request.prompt) if all_positions else 1, self._checkpoint.architecture.vocab_size
+        rows = np.empty(shape, np.float32)
+        transcript = self._transcript(request, StopStrings(()))
+        request.unfinished = [LogitsReader(request, transcript, _salt(request), rows)]
+        return request, rows
+
+    def windows(self, text: Prompt, window: int) -> list[Request]:
+        """Requests that score all tokens but the first, once each: their windows overlap by one."""
+        if not 2 <= window <= MAX_NLL_WINDOW:
+            raise ParameterError(f"window must be from 2 to {MAX_NLL_WINDOW}.", "window")
+        ids = self._checkpoint.tokenizer.encode(text) if isinstance(text, str) else text
+        if len(ids) < 2:
+            raise PromptError("The text must have at least two tokens to be scored.", "text")
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        starts = range(0, len(ids) - 1, window - 1)
+        return [self.generation(ids[start : start + window], params, private=True) for start in starts]
+
+    def refuse_if_huge(self, text: str, params: SamplingParams, name: str) -> None:
+        """Refuses a text whose start alone cannot fit. Megabytes would take seconds to tokenize whole."""
+        if params.truncate_prompt_tokens is not None:
+            return
+        at_least = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            at_least += (
+                len(self._checkpoint.tokenizer.encode_marked(text[end - _SLICE : end])) - _TOKENS_PER_CUT
+            )
+            if at_least > self._context_length:
+                raise self._too_long(f"over {at_least}", name)
+
+    def _too_long(self, tokens: int | str, name: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"This model's maximum context length is {self._context_length} tokens, the reply included. "
+            f"However, the prompt has {tokens} tokens. Shorten it.",
+            name,
+        )
+
+    def _prompt_ids(self, prompt: Prompt, params: SamplingParams, name: str) -> list[int]:
+        checkpoint, context = self._checkpoint, self._context_length
+        if isinstance(prompt, str):
+            self.refuse_if_huge(prompt, params, name)
+            prompt = checkpoint.tokenizer.encode(prompt)
+            if not prompt and checkpoint.bos_id is not None:
+                prompt = [checkpoint.bos_id]
+        if not len(prompt):
+            raise PromptError("The prompt is empty.", name)
+
+        most = context if params.max_tokens == 0 else context - 1
+        if (keep := params.truncate_prompt_tokens) is not None:
+            prompt = prompt[-(keep if keep > 0 else max(most, 1)) :]
+        if len(prompt) > most:
+            raise self._too_long(len(prompt), name)
+        try:
+            ids = list(map(operator.index, prompt))
+        except TypeError:
+            raise PromptError("A prompt must be a string or a list of token ids.", name) from None
+        if min(ids) < 0 or max(ids) >= checkpoint.token_count:
+            raise PromptError(f"Token ids in {name} must be from 0 to {checkpoint.token_count - 1}.", name)
+        return ids
+
+    def _check_ids(self, ids: Iterable[int], name: str) -> None:
+        count = self._checkpoint.token_count
+        if not all(isinstance(token, int) and 0 <= token < count for token in ids):
+            raise ParameterError(f"Token ids in {name} must be from 0 to {count - 1}.", name)
+
+    def _samplers(self, params: SamplingParams, prompt_length: int) -> Iterator[Sampler]:
+        given = {
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_k": params.top_k,
+            "min_p": params.min_p,
+            "repetition_penalty": params.repetition_penalty,
+        }
+        # Greedy choices would all be the same, which nobody who asks for several wants.
+        settings: dict[str, Any] = {"temperature": float(params.n > 1), "top_k": 0}
+        settings |= self._checkpoint.sampling_defaults
+        settings |= {name: value for name, value in given.items() if value is not None}
+        settings["top_k"] = min(max(settings["top_k"], 0), self._checkpoint.token_count)
+        seed = secrets.randbits(64) if params.seed is None or params.seed < 0 else params.seed
+        for choice in range(params.n):
+            yield Sampler(
+                **settings,
+                seed=seed,
+                choice=choice,
+                presence_penalty=params.presence_penalty,
+                frequency_penalty=params.frequency_penalty,
+                prompt_length=prompt_length,
+                logit_bias=tuple(params.logit_bias.items()),
+            )
+
+    def _transcript(self, request: Request, stops: StopStrings) -> Transcript:
+        decoder = Decoder(self._checkpoint.tokenizer, request.prompt)
+        return Transcript(request.params, decoder, StopScanner(stops), self._checkpoint.eos_ids)
+
+
+def _salt(request: Request) -> bytes:
+    """Only requests with equal salts share blocks. The first byte keeps the three kinds apart."""
+    if request.private:
+        return b"p" + secrets.token_bytes(16)
+    salt = request.params.cache_salt
+    return b"" if salt is None else b"s" + salt.encode(errors="surrogatepass")

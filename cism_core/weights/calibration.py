@@ -1,0 +1,79 @@
+"""Measures how much each input of each matrix matters, on text that the model writes itself.
+
+A quickly quantised model samples from a fixed seed. So this needs no data set, takes little more memory than
+serving will, and gives the same bits with any kernel and thread count.
+"""
+
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from cism_core.api.errors import ModelError
+from cism_core.host import machine
+from cism_core.loading.checkpoint import Checkpoint
+from cism_core.loading.hub import Progress
+from cism_core.native.attention import block_bytes
+from cism_core.native.transformer import Transformer
+from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Pick, Sampler
+from cism_core.weights.packed import Importance, Weights
+
+_SEED = 0
+_TEXTS = 32
+_LENGTH = 128
+_AT_ONCE = 8
+KV_TOKENS = _AT_ONCE * _LENGTH
+_SITES = {"query": 0, "key": 0, "value": 0, "output": 1, "gate": 2, "up": 2, "down": 3}
+_FLOOR = 1e-3  # of a matrix's median: an input that these texts never used may still matter a little
+
+
+def calibrate(
+    checkpoint: Checkpoint, weights: Weights, kernel: str, threads: int, progress: Progress
+) -> Importance:
+    """The mean square of each input of the 4-bit slots, relative to the slot's largest. Fills `weights`."""
+    weights.fill(checkpoint.tensors, {}, kernel, threads, lambda _, done: progress("calibrating", done / 5))
+    transformer = Transformer(
+        checkpoint.architecture,
+        weights.tensors,
+        token_count=checkpoint.token_count,
+        kernel=kernel,
+        threads=threads,
+        quantise_activations=True,
+        half_kv=True,
+    )
+    pool_bytes = KV_TOKENS // BLOCK_SIZE * block_bytes(checkpoint.architecture, True)
+    transformer.set_pool(machine.allocate(pool_bytes))
+    squares = transformer.record_squares()
+    for first in range(0, _TEXTS, _AT_ONCE):
+        for done in _write_texts(checkpoint, transformer, range(first, first + _AT_ONCE)):
+            progress("calibrating", 0.2 + 0.8 * (first + done * _AT_ONCE) / _TEXTS)
+
+    importance = {}
+    for slot in weights.slots:
+        if slot.four_bit:
+            layer, _, part = slot.name.partition(".")
+            sums = (squares[int(layer), _SITES[part]] if slot.in_body else squares[-1, 0])[: slot.shape[1]]
+            sums = sums + (_FLOOR * np.median(sums) + 1e-12 * sums.max() + 1e-30)
+            importance[slot.name] = (sums / sums.max()).astype(np.float32)
+    return importance
+
+
+def _write_texts(checkpoint: Checkpoint, transformer: Transformer, numbers: range) -> Iterator[float]:
+    """Samples these texts side by side, and gives the share that is done after each step."""
+    # Each opens with another common token, as low ids are. From BOS alone, some models write only noise.
+    bos = checkpoint.tokenizer.encode("")  # empty unless the model expects one
+    texts = [array("i", [*bos, (n + 1) * (checkpoint.token_count // 4 // _TEXTS)]) for n in numbers]
+    blocks = _LENGTH // BLOCK_SIZE
+    tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(len(texts))]
+    start, length = 0, min(_LENGTH, checkpoint.architecture.max_context)
+    for end in range(len(texts[0]), length + 1):
+        chunks = [
+            Chunk(text, start, end, table, [Pick(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
+            for n, text, table in zip(numbers, texts, tables, strict=True)
+        ]
+        for text, (picked,) in zip(texts, transformer.run(chunks), strict=True):
+            if picked.token is None:
+                raise ModelError(f"Cannot calibrate {checkpoint.model_id!r}: its logits are not finite.")
+            text.append(picked.token)
+        start = end
+        yield end / length

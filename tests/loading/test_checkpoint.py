@@ -1,0 +1,285 @@
+import json
+
+import numpy as np
+import pytest
+
+from cism_core.api.errors import ModelError
+from cism_core.loading.checkpoint import open_checkpoint
+from tests import reference, tiny
+from tests.tiny.weights import encode_safetensors, make_tensors
+
+EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.build("llama", tmp_path / "tuned")
+
+
+def edit(path, **changes):
+    tiny.write_json(path, json.loads(path.read_text()) | changes)
+
+
+def weights(folder):
+    return make_tensors(json.loads((folder / "config.json").read_text()))
+
+
+def save(folder, tensors, dtype="F32"):
+    (folder / "model.safetensors").write_bytes(encode_safetensors(tensors, dtype))
+
+
+def refusal(model, **options):
+    with pytest.raises(ModelError) as caught:
+        open_checkpoint(model, **options)
+    message = str(caught.value)
+    assert message.startswith("Cannot load ") and "\n" not in message
+    return message
+
+
+def test_a_folder_is_named_after_itself(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert open_checkpoint(".").model_id == open_checkpoint(f"{folder}/").model_id == "tuned"
+
+
+def test_any_file_may_name_an_end(folder):
+    edit(folder / "config.json", eos_token_id=7)
+    edit(folder / "generation_config.json", eos_token_id=[8, 9, 10**6])
+    model = open_checkpoint(folder)
+    assert model.eos_ids == {7, 8, 9, model.tokenizer.added_ids["</s>"]}
+
+
+def test_sampling_defaults_count_only_when_the_model_asks_for_sampling(folder):
+    edit(folder / "generation_config.json", top_k=20, top_p=None, repetition_penalty=1.1)
+    assert open_checkpoint(folder).sampling_defaults == {}
+    edit(folder / "generation_config.json", do_sample=True)
+    assert open_checkpoint(folder).sampling_defaults == {
+        "temperature": 1,
+        "top_k": 20,
+        "repetition_penalty": 1.1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("filename", "stated"),
+    [
+        ("tokenizer_config.json", "T"),
+        ("tokenizer_config.json", [{"name": "rag", "template": "R"}, {"name": "default", "template": "T"}]),
+        ("chat_template.json", "T"),
+    ],
+)
+def test_the_template_file_wins_over_the_older_places(folder, filename, stated):
+    tiny.write_json(folder / filename, {"chat_template": stated})
+    assert open_checkpoint(folder).chat_template == tiny.template("tagged")
+    (folder / "chat_template.jinja").write_text("\n")
+    assert open_checkpoint(folder).chat_template == "T"
+    (folder / "chat_template.jinja").unlink()
+    assert open_checkpoint(folder).chat_template == "T"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_load_the_same(folder, encoding):
+    def facts():
+        model = open_checkpoint(folder)
+        return model.architecture, model.chat_template, model.eos_ids, model.tokenizer.encode("hello é")
+
+    before = facts()
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert facts() == before
+
+
+@pytest.mark.parametrize("name", tiny.TINY_MODELS)
+def test_a_config_that_transformers_has_saved_again_means_the_same(tmp_path, name):
+    before = open_checkpoint(tiny.build(name, tmp_path))
+    tiny.write_json(tmp_path / "config.json", reference.load("configs")[name])
+    after = open_checkpoint(tmp_path)
+    assert (after.architecture, after.tensors) == (before.architecture, before.tensors)
+
+
+def test_the_old_and_new_rope_layouts_agree(tmp_path):
+    layouts = [
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": "2"}},
+        {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
+    ]
+    for layout in layouts:
+        rope = open_checkpoint(tiny.build("llama", tmp_path, **layout)).architecture.layers[0].rope
+        np.testing.assert_allclose(rope.frequencies, 500 ** -(np.arange(16) / 16) / 2, rtol=1e-7)
+
+
+@pytest.mark.parametrize(("name", "context"), [("phi4-mini", 2048), ("llama-dynamic", 4096)])
+def test_rope_that_changes_with_length_ends_the_context_and_says_so(tiny_model, name, context):
+    model = open_checkpoint(tiny_model(name))
+    assert model.architecture.max_context == context
+    assert f"{context:,} tokens" in model.notices[0]
+
+
+def test_yarn_stretches_the_context(tmp_path):
+    folder = tiny.build("qwen2", tmp_path, rope_scaling={"type": "yarn", "factor": 4.0})
+    assert open_checkpoint(folder).architecture.max_context == 4 * 4096
+
+
+@pytest.mark.parametrize("stored", ["embedding", "head", "both, equal", "both, different"])
+def test_tied_weights_load_as_transformers_loads_them(folder, stored):
+    tensors = weights(folder)
+    embedding, other = tensors.pop(EMBEDDING), tensors.pop(HEAD)
+    other[:-1] = embedding[:-1]
+    tensors |= {
+        "embedding": {EMBEDDING: embedding},
+        "head": {HEAD: embedding},
+        "both, equal": {EMBEDDING: embedding, HEAD: embedding},
+        "both, different": {EMBEDDING: embedding, HEAD: other},
+    }[stored]
+    save(folder, tensors)
+    edit(folder / "config.json", tie_word_embeddings=True)
+    loaded = open_checkpoint(folder).tensors
+    np.testing.assert_array_equal(loaded["embedding"].read(), embedding)
+    if stored == "both, different":
+        np.testing.assert_array_equal(loaded["head"].read(), other)
+    else:
+        assert "head" not in loaded
+
+
+def test_buffers_that_old_versions_saved_are_ignored(folder):
+    before = open_checkpoint(folder).tensors.keys()
+    save(folder, weights(folder) | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(16)})
+    assert open_checkpoint(folder).tensors.keys() == before
+
+
+def test_the_text_half_of_a_gemma_that_sees_loads_as_the_text_model_does(tmp_path):
+    folder = tiny.build("gemma3", tmp_path)
+    tensors = weights(folder)
+    save(folder, tensors)
+    text_only = open_checkpoint(folder)
+    query = text_only.tensors["2.query"].read()
+
+    save(
+        folder, {f"language_model.{name}": v for name, v in tensors.items()} | {"vision_tower.w": np.ones(3)}
+    )
+    config = json.loads((folder / "config.json").read_text())
+    tiny.write_json(folder / "config.json", {"model_type": "gemma3", "text_config": config})
+    both = open_checkpoint(folder)
+    assert both.architecture.layers == text_only.architecture.layers
+    np.testing.assert_array_equal(both.tensors["2.query"].read(), query)
+
+
+def test_the_identity_follows_the_weights_and_the_config(folder):
+    identities = [open_checkpoint(folder).identity]
+    assert open_checkpoint(folder).identity == identities[0]
+    save(folder, weights(folder))
+    identities.append(open_checkpoint(folder).identity)
+    edit(folder / "config.json", rope_theta=123.0)
+    identities += [open_checkpoint(folder).identity, open_checkpoint(folder, random_weights=True).identity]
+    assert len(set(identities)) == 4
+
+
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "gpt2"])
+def test_random_weights_need_no_weights_and_have_the_real_shapes(tmp_path, name):
+    folder = tiny.build(name, tmp_path)
+    shapes = {name: tensor.shape for name, tensor in open_checkpoint(folder).tensors.items()}
+    for path in folder.glob("model*"):
+        path.unlink()
+    model = open_checkpoint(folder, random_weights=True)
+    assert {name: tensor.read().shape for name, tensor in model.tensors.items()} == shapes
+    assert model.random_weights and "random" in model.notices[0]
+    up = model.tensors["1.up"]
+    np.testing.assert_array_equal(up.read(3, 40), up.read()[3:40], strict=True)
+    assert up.read().std() == pytest.approx(up.shape[1] ** -0.5, rel=0.05)
+
+
+def test_a_models_own_code_is_never_run(folder):
+    (folder / "custom.py").write_text("raise SystemExit")
+    edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "custom.Model"})
+    assert "never run" in open_checkpoint(folder).notices[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "falcon"}, "'falcon'; choose one of gemma3, gemma3_text, gpt2, granite,"),
+        ({"model_type": None}, "choose one of"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
+        (
+            {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]},
+            "recurrent layers (mamba)",
+        ),
+        ({"model_type": "surjo"}, "recurrent layers"),
+        ({"model_type": "fwkv"}, "recurrent layers"),
+        ({"quantization_config": {"quant_method": "awq"}}, "safetensors original"),
+        ({"rope_scaling": {"type": "spiral"}}, "'spiral'"),
+        ({"rope_scaling": {"type": "linear"}}, "without a factor"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "16 values"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"hidden_act": "relu"}, "'relu'"),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "each of 2 layers"),
+        ({"hidden_size": 96.5}, "hidden_size"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"head_dim": 33}, "must be even"),
+        ({"num_key_value_heads": 2}, "multiple of num_key_value_heads"),
+        ({"intermediate_size": 100}, "has shape (101, 96) where config.json implies (100, 96)"),
+        ({"num_hidden_layers": 3}, "lack layers.2."),
+        ({"num_hidden_layers": 1}, "hold 'layers.1."),
+        ({"attention_bias": True}, "lack layers.0.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
+    edit(folder / "config.json", **changes)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("remove", "add", "cause"),
+    [
+        ("model.safetensors", "pytorch_model.bin", "pickled"),
+        ("*", "model-q4_0.gguf", "GGUF weights; name the safetensors original"),
+        ("[cm]o*", "adapter_config.json", "merge it into its base model"),
+        ("model.safetensors", "README.md", "--random-weights"),
+        ("config.json", "README.md", "no config.json"),
+        ("tokenizer.json", "tokenizer.model", "no tokenizer.json"),
+        ("config.json", "config.json", "config.json is not valid JSON"),
+        ("tokenizer.json", "tokenizer.json", "tokenizer.json is not valid"),
+        ("model.safetensors", "model.safetensors", "truncated"),
+    ],
+)
+def test_a_folder_without_the_right_files_is_refused(folder, remove, add, cause):
+    for path in folder.glob(remove):
+        path.unlink()
+    (folder / add).touch()
+    message = refusal(folder)
+    assert cause in message and str(folder) not in message
+
+
+def test_what_is_not_a_model_folder_is_refused(folder):
+    assert "not a folder" in refusal(folder / "absent")
+    assert "not a folder" in refusal(str(folder / "model.safetensors"))
+    assert "no such folder" in refusal(str(folder / "absent"))
+    assert "no such folder" in refusal("")
+    assert "--revision" in refusal(folder, revision="v2")
+
+
+def test_integer_weights_are_refused(folder):
+    save(folder, weights(folder), "I8")
+    assert "safetensors original" in refusal(folder)
+
+
+def test_an_untied_model_needs_its_head(folder):
+    save(folder, {name: values for name, values in weights(folder).items() if name != HEAD})
+    assert "lack lm_head.weight" in refusal(folder)
+
+
+def test_a_tokenizer_larger_than_the_embedding_is_refused(tmp_path):
+    assert "embedding only 400" in refusal(tiny.build("llama", tmp_path, vocab_size=400))
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_weights_that_are_not_finite_are_refused_when_read(folder, value):
+    tensors = weights(folder)
+    tensors[UP][100, 95] = value
+    save(folder, tensors)
+    with pytest.raises(ModelError, match=f"{UP} in model.safetensors holds NaN or infinity"):
+        open_checkpoint(folder).tensors["1.up"].read()

@@ -1,0 +1,180 @@
+"""The real Hub client against a small hub on loopback. It reads its settings once, hence child processes."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+TOKEN = "hf_made_up_for_this_test"
+
+CHILD = """
+import json, sys
+from cism_core.api.errors import ModelError
+from cism_core.loading.checkpoint import open_checkpoint
+
+for model, options in json.loads(sys.argv[1]):
+    fractions = []
+    try:
+        opened = open_checkpoint(model, progress=lambda _, part: fractions.append(part), **options)
+        files = sorted(path.name for path in opened.folder.iterdir())
+        result = {"id": opened.model_id, "family": opened.architecture.model_type, "files": files}
+    except ModelError as error:
+        result = {"error": str(error)}
+    print(json.dumps(result | {"fractions": fractions, "heavy": "huggingface_hub.hf_api" in sys.modules}))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        _, _, name, action, revision, *filename = path.split("/")
+        self.server.requests.append((name, *filename))
+        revision = next((branch for branch, commit in COMMITS.items() if commit == revision), revision)
+        folder = self.server.root / name / revision
+        if not folder.parent.exists():
+            self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        elif not folder.exists():
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif action == "revision":
+            files = [{"rfilename": file.name} for file in folder.iterdir()]
+            self.reply(200, {}, json.dumps({"id": name, "siblings": files}).encode())
+        elif name == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.reply(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            data = (folder / filename[0]).read_bytes()
+            self.reply(
+                200, {"X-Repo-Commit": COMMITS[revision], "ETag": hashlib.sha256(data).hexdigest()}, data
+            )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    root = tmp_path / "hub"
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "README.md"):
+        (tiny.build("llama2", root / "chat/main") / extra).touch()
+    tiny.build("mistral", root / "chat/v2")
+    tiny.build("llama", root / "gated/main")
+    tiny.build("llama", root / "experts/main", num_local_experts=4)
+    (root / "gguf/main").mkdir(parents=True)
+    (root / "gguf/main/model.gguf").touch()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.requests = root, []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def python(hub, tmp_path):
+    def python(*arguments, **variables):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        environment |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+            **variables,
+        }
+        command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+        return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=60)
+
+    return python
+
+
+@pytest.fixture
+def load(python):
+    def load(*models, **variables):
+        child = python("-c", CHILD, json.dumps(models), **variables)
+        assert (child.returncode, child.stderr) == (0, "")
+        return [json.loads(line) for line in child.stdout.splitlines()]
+
+    return load
+
+
+def test_only_needed_files_are_downloaded_and_then_no_network_is_used(hub, load):
+    sizing, first, tagged = load(
+        ("o/chat", {"random_weights": True}), ("o/chat", {}), ("o/chat", {"revision": "v2"})
+    )
+    shards = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
+    assert sizing["files"] == [
+        "chat_template.jinja",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors.index.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
+    assert first["files"] == sorted(sizing["files"] + shards)
+    assert (first["id"], first["family"], tagged["family"]) == ("o/chat", "llama", "mistral")
+    assert first["fractions"] == sorted(first["fractions"])
+    assert 0 < first["fractions"][0] < first["fractions"][-1] == 1
+
+    hub.requests.clear()
+    again = load(
+        ("o/chat", {}),
+        ("o/chat", {"revision": "v2", "local_files_only": True}),
+        ("o/chat", {"revision": COMMITS["v2"]}),
+    )
+    assert [result["family"] for result in again] == ["llama", "mistral", "mistral"]
+    assert hub.requests == []
+    assert not again[-1]["heavy"] and first["heavy"]
+
+
+def test_what_cannot_be_downloaded_is_refused_in_one_line(hub, load):
+    cases = {
+        "check the name": ("o/absent", {}),
+        "accept its terms at https://huggingface.co/o/gated, and set HF_TOKEN": ("o/gated", {}),
+        "no revision 'v9'": ("o/chat", {"revision": "v9"}),
+        "not a revision": ("o/chat", {"revision": "../v2"}),
+        "--local-files-only": ("o/chat", {"local_files_only": True}),
+        "GGUF": ("o/gguf", {}),
+        "mixture of experts": ("o/experts", {}),
+    }
+    for cause, result in zip(cases, load(*cases.values()), strict=True):
+        assert cause in result["error"] and "\n" not in result["error"]
+    assert ("experts", "config.json") in hub.requests
+    assert ("experts", "model.safetensors") not in hub.requests
+
+
+@pytest.mark.parametrize(("model", "cause"), [("o/gated", "it is gated"), ("o/absent", "no such folder")])
+def test_the_server_exits_with_that_one_line(python, model, cause):
+    child = python("-m", "cism_server", "serve", model, "--port", "0")
+    (line,) = child.stderr.splitlines()
+    assert child.returncode == 1 and cause in line
+
+
+def test_a_token_opens_a_gated_model(load):
+    assert load(("o/gated", {}), HF_TOKEN=TOKEN)[0]["family"] == "llama"
+
+
+def test_offline_mode_is_honoured(hub, load):
+    assert "HF_HUB_OFFLINE" in load(("o/chat", {}), HF_HUB_OFFLINE="1")[0]["error"]
+    assert hub.requests == []
+
+
+def test_a_hub_that_cannot_be_reached_is_one_line(hub, load):
+    hub.shutdown()
+    hub.server_close()
+    assert "check the network" in load(("o/chat", {}))[0]["error"]

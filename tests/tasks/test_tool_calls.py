@@ -1,0 +1,188 @@
+"""The grammars for tool calls, against the parser that reads the replies."""
+
+import json
+
+import jsonschema
+import pytest
+
+from cism_core import (
+    CallArguments,
+    CallStart,
+    JsonSchema,
+    NamedTool,
+    ParameterError,
+    ReplyParser,
+    SamplingParams,
+    SchemaError,
+    open_checkpoint,
+)
+from cism_core.tasks.compiler import Compiler
+from cism_core.text.chat import ChatTemplate
+from cism_core.text.tool_use import tool_use
+from tests.tasks.schemas import FLAG, WORD, record
+
+
+def tool(name, parameters=None, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+MESSAGES = [{"role": "user", "content": "hello"}]
+TOOLS = [tool("weather", record(city=WORD)), tool("now")]
+DOCUMENT = JsonSchema(record(nice=FLAG))
+WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
+FENCED = '```json\n{\n  "name": "weather",\n  "arguments": {"city": "Oslo"}}\n```'
+
+
+def mistyped(call):
+    return call.replace('"Oslo"', "5")
+
+
+@pytest.mark.parametrize(
+    ("model", "request_", "allowed", "refused"),
+    [
+        (
+            "llama",
+            {},
+            [
+                "",
+                "Plain <tool text",
+                WEATHER,
+                f"Let me see.\n{WEATHER}\n{NOW}",
+                FENCED,
+                '```json\n{"name": "Ann"}',
+            ],
+            [
+                mistyped(WEATHER),
+                f"So {NOW.replace('now', 'then')}",
+                "<tool_call>",
+                mistyped(FENCED),
+                NOW + "more",
+            ],
+        ),
+        ("llama", {"parallel": False}, ["text", NOW], [f"{NOW}\n{NOW}"]),
+        (
+            "llama",
+            {"choice": "required"},
+            [NOW, f"{NOW}\n{WEATHER}"],
+            ["", "text", NOW.replace("{}", '{"a": 1}')],
+        ),
+        ("llama", {"choice": NamedTool("now")}, [NOW], [WEATHER, f"{NOW}\n{NOW}"]),
+        ("llama", {"structure": DOCUMENT}, [WEATHER, '{"nice": true}'], ["text", "{}"]),
+        ("llama", {"structure": DOCUMENT, "choice": "none"}, ['{"nice": true}'], [WEATHER]),
+        ("llama", {"structure": DOCUMENT, "choice": "required"}, [WEATHER], ['{"nice": true}']),
+        (
+            "llama3",
+            {},
+            [BARE, f"{BARE}\n{BARE}", '{"name": "Ann"}', f"As in {mistyped(BARE)}"],
+            [mistyped(BARE)],
+        ),
+        ("llama3", {"structure": DOCUMENT}, [BARE, '{"nice": true}'], ['{"name": "Ann"}']),
+        (
+            "qwen3",
+            {"structure": DOCUMENT, "choice": "none"},
+            ['Hmm {"a"\n</think>\n\n{"nice": true}', '</think>{"nice": false}'],
+            ['{"nice": true}', "Hmm</think>text", '</think>\n\n\n{"nice": true}'],
+        ),
+        (
+            "qwen3",
+            {},
+            [f"<tool_call>?</think>\n\n{NOW}", "Hmm</think>\n\nHi"],
+            [f"</think>{mistyped(WEATHER)}"],
+        ),
+    ],
+)
+def test_the_replies_that_a_request_allows(tiny_model, model, request_, allowed, refused):
+    checkpoint = open_checkpoint(tiny_model(model))
+    use = tool_use(TOOLS, request_.get("choice", "auto"), request_.get("parallel", True))
+    chat = ChatTemplate(checkpoint.chat_template, checkpoint.tokenizer).render(MESSAGES, TOOLS if use else ())
+    grammar = Compiler(checkpoint).compile(request_.get("structure"), use, chat)
+
+    def allows(tokens):
+        matcher = grammar.matcher()
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    for spell in (checkpoint.tokenizer.encode_continuation, lambda text: list(text.encode())):
+        assert [text for text in allowed + refused if allows(spell(text))] == allowed
+
+
+def calls_in(output):
+    parser, calls = ReplyParser(output.request.chat), []
+    for part in parser.feed(output.text) + parser.finish():
+        if isinstance(part, CallStart):
+            calls.append([part.name, ""])
+        elif isinstance(part, CallArguments):
+            calls[part.index][1] += part.text
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize(
+    ("model", "choice", "pushed"),
+    [
+        ("llama", "required", ()),
+        ("llama", "auto", ("<tool_call>",)),
+        ("llama2", "required", ()),
+        ("llama3", "required", ()),
+        ("qwen3", "required", ("</think>",)),
+    ],
+)
+def test_noise_makes_only_valid_calls(load, model, choice, pushed):
+    engine = load(model)
+    bias = {engine.tokenizer.added_ids[tag]: 10 for tag in pushed} | {
+        engine.tokenizer.added_ids["<|im_end|>"]: 4
+    }
+    params = SamplingParams(max_tokens=600, temperature=1, top_p=1, seed=0, n=12, logit_bias=bias)
+    outputs = engine.complete([engine.prepare_chat(MESSAGES, params, tools=TOOLS, tool_choice=choice)])
+    replies = [calls_in(output) for output in outputs if output.finish_reason == "stop"]
+    assert len(replies) >= 10
+    assert all(replies)
+    for name, arguments in (call for calls in replies for call in calls):
+        jsonschema.validate(arguments, {"weather": record(city=WORD), "now": {"const": {}}}[name])
+
+
+def test_a_model_that_may_think_starts_its_document_with_or_without_thoughts(load):
+    engine = load(chat_template="{{ messages[0].content }}{# <think> #}")
+    opening, closing = (engine.tokenizer.added_ids[tag] for tag in ("<think>", "</think>"))
+    for push, start in ((50, "<think></think>"), (-100, "")):
+        params = SamplingParams(structure=DOCUMENT, logit_bias={opening: push, 60: -100, closing: 100})
+        text = engine.complete([engine.prepare_chat(MESSAGES, params)])[0].text
+        assert text.startswith(start)
+        assert list(json.loads(text.removeprefix(start))) == ["nice"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": FLAG, "maxItems": 1, "uniqueItems": True},
+        {**WORD, "format": "colour"},
+        {**WORD, "pattern": "^(?!a)"},
+        {"oneOf": [record(a=FLAG), record(b=FLAG)]},
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(engine, schema):
+    def prepare(strict):
+        tools = [tool("f", record(value=schema), strict=strict)]
+        return engine.prepare_chat(MESSAGES, SamplingParams(), tools=tools, tool_choice=NamedTool("f"))
+
+    [(_, arguments)] = calls_in(engine.complete([prepare(False)])[0])
+    assert list(arguments) == ["value"]
+    with pytest.raises(SchemaError, match='tool "f"'):
+        prepare(True)
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "message"),
+    [
+        ([tool(f"f{number}") for number in range(129)], "auto", "at most 128"),
+        ([tool("f"), tool("f")], "auto", "Two tools"),
+        ([tool('f"\n')], "auto", "name"),
+        ([{"type": "function"}], "auto", "function"),
+        (TOOLS, NamedTool("other"), "not in tools"),
+        ([], "required", "at least one"),
+        (TOOLS, "always", "tool_choice"),
+    ],
+)
+def test_bad_tools_are_refused(engine, tools, choice, message):
+    with pytest.raises(ParameterError, match=message):
+        engine.prepare_chat(MESSAGES, SamplingParams(), tools=tools, tool_choice=choice)
