@@ -1,0 +1,98 @@
+"""A program written against the release keeps working. Additions pass; removals and changes do not."""
+
+import msgspec
+import pytest
+
+import cism_core
+from cism_core import Engine
+from tests.released.surface import breaks, commands, library, released, routes
+
+
+@pytest.fixture
+def engine(tiny_llama):
+    with Engine.from_pretrained(tiny_llama, threads=1, kv_cache_mb=1) as engine:
+        yield engine
+
+
+def test_the_library_is_as_released(engine, tiny_llama):
+    assert breaks(released("library"), library.read(engine, tiny_llama)) == []
+
+
+def test_the_commands_are_as_released():
+    assert breaks(released("commands"), commands.read()) == []
+
+
+async def test_the_routes_are_as_released(engine):
+    assert breaks(released("routes"), await routes.read(engine)) == []
+
+
+def test_changes_to_the_library_are_noticed(engine, tiny_llama, monkeypatch):
+    class Usage(msgspec.Struct):
+        prompt_tokens: int
+        cached_tokens: int = 0
+        completion_tokens: int = 0
+
+    monkeypatch.setattr(cism_core, "__all__", [name for name in cism_core.__all__ if name != "kernels"])
+    monkeypatch.setattr(cism_core, "Usage", Usage)
+    monkeypatch.setattr(cism_core, "SchemaError", type("SchemaError", (cism_core.CismError,), {}))
+    monkeypatch.delattr(Engine, "nll")
+    assert set(breaks(released("library"), library.read(engine, tiny_llama))) >= {
+        "cism_core no longer exports kernels",
+        "Usage() no longer takes completion_tokens at 1",
+        "Usage no longer has spec_accepted",
+        "class SchemaError no longer extends ValueError",
+        "Engine.nll() is gone",
+    }
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a=0, b=1, c=2, d=3: None, []),
+        (lambda a, *, b=1, c=2: None, ["f no longer takes b at 1"]),
+        (lambda a, /, b=1, *, c=2: None, ["f no longer takes a="]),
+        (lambda a, b=5, *, c=2: None, ["f no longer defaults b to 1"]),
+        (lambda a, b=1, *, c=2, d: None, ["f now requires d"]),
+    ],
+)
+def test_a_signature_may_only_grow(function, expected):
+    before = library.signature(lambda a, b=1, *, c=2: None)
+    assert breaks({"f": before}, {"f": library.signature(function)}) == expected
+
+
+def test_a_lost_flag_or_make_target_is_noticed():
+    before = {"cism": commands.flags("  --port N  the port\n  --json    print JSON\n")}
+    assert breaks(before, {"cism": commands.flags("  --json KIND  print JSON\n")}) == [
+        "cism no longer takes --port with a value",
+        "cism no longer takes --json alone",
+    ]
+    makefile = (commands.ROOT / "Makefile").read_text().replace("\nsoak:", "\nwet:").replace(" ROUNDS", "")
+    assert set(breaks(released("commands"), commands.make_targets(makefile))) >= {
+        "make soak is gone",
+        "make bench no longer takes ROUNDS",
+    }
+
+
+def test_fields_are_held_by_their_path_and_not_by_their_struct():
+    def operations(name, fields):
+        body = msgspec.defstruct("Body", [("items", list[msgspec.defstruct(name, fields)])])
+        (schema,), components = msgspec.json.schema_components([body])
+        content = {"content": {"application/json": {"schema": schema}}}
+        operation = {"security": [], "requestBody": content, "responses": {"200": content}}
+        return routes.operations(
+            {"paths": {"/x": {"post": operation}}, "components": {"schemas": components}}
+        )
+
+    before = operations("Item", [("size", int, 1)])
+    assert breaks(before, operations("Renamed", [("size", int | None, 1), ("more", str, "")])) == []
+    assert breaks(before, operations("Item", [("size", int, 2)])) == [
+        "POST /x body $.items[].size no longer defaults to 1"
+    ]
+    assert "POST /x reply $.items[].size is gone" in breaks(before, operations("Item", [("length", int, 1)]))
+
+
+def test_a_metric_with_other_labels_is_noticed():
+    text = '# TYPE cism:num_requests_running gauge\ncism:num_requests_running{model="a"} 0\n'
+    found = breaks(released("routes"), routes.metrics(text))
+    assert "metric cism:num_requests_running no longer has labels model_name" in found
+    assert "metric cism:num_requests_waiting is gone" in found
