@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.errors import CismError, ParameterError, PromptError, SettingError
-from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineOptions
+from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.params import SamplingParams, ToolChoice
 from cism_core.cache.blocks import BlockPool
 from cism_core.core import Batch, Stats, Step
@@ -65,7 +65,7 @@ class Engine:
         kernel: str = "auto",
         random_weights: bool = False,
         progress: Callable[[str, float], None] | None = None,
-        **options: Any,
+        **options: Unpack[EngineKeywords],
     ) -> Self:
         """Loads a Hugging Face id or a folder. `options` are the fields of `EngineOptions`."""
         checked = EngineOptions(**options)
@@ -86,7 +86,7 @@ class Engine:
         )
         return cls(checkpoint, loaded, checked, revision)
 
-    def configure(self, **options: Any) -> None:
+    def configure(self, **options: Unpack[EngineKeywords]) -> None:
         """Changes the named `EngineOptions` of an idle engine. The prefix cache and `stats` start afresh."""
         if self._batch.busy or self._batch.closed:
             raise CismError("Only an open engine with no requests in progress can be configured.")

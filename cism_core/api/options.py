@@ -1,49 +1,125 @@
-"""How an engine is set up, and what it reports about itself."""
+"""How an engine is loaded and set up, and what it reports about itself.
+
+An option is a field that is annotated with an `Option`. The server derives its flag, variable, help and
+`create_app` keyword from that, and its range from the field's type.
+"""
 
 import math
+from collections.abc import Callable
+from typing import Annotated, Literal, TypedDict, get_args
 
 import msgspec
+from msgspec import Meta
+from msgspec.inspect import FloatType, IntType, UnionType, type_info
 
 from cism_core.api.errors import SettingError
 from cism_core.api.params import MAX_SPEC_K
 
 MAX_DEFAULT_KV_MB = 4096
+MAX_THREADS = 256
+
+Precision = Literal["fp32", "int8", "hybrid-int4", "hybrid-fp4"]
+ActPrecision = Literal["int8", "fp32"]
+ThreadCount = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
+DraftLength = Annotated[int, Meta(ge=0, le=MAX_SPEC_K)]
+Progress = Callable[[str, float], None]  # told a stage of a load, and the fraction of it that is done
+
+_Count = Annotated[int, Meta(ge=1)]
+_Wait = Annotated[float, Meta(gt=0)]
+_Megabytes = Annotated[float, Meta(gt=0, le=2**30)]
+
+
+class Option(msgspec.Struct, frozen=True):
+    """Describes a field as an option of the command line."""
+
+    group: str  # its heading in `--help`
+    value_name: str  # empty for a switch
+    help: str  # a switch that is on by default is spelled `--no-NAME`, and this describes that
+
+
+class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What only a new load can change. Each is an argument of `Engine.from_pretrained`."""
+
+    precision: Annotated[
+        Precision, Option("model", "NAME", f"of the weights: {', '.join(get_args(Precision))}")
+    ] = "int8"
+    act_precision: Annotated[
+        ActPrecision | None,
+        Option("model", "NAME", "of the activations: int8 (the default for quantised weights) or fp32"),
+    ] = None
+    revision: Annotated[str | None, Option("model", "REVISION", "branch, tag or commit on Hugging Face")] = (
+        None
+    )
+    local_files_only: Annotated[bool, Option("model", "", "never download")] = False
+    random_weights: Annotated[
+        bool, Option("model", "", "build the model from its config and tokenizer alone, to size a machine")
+    ] = False
+    threads: Annotated[
+        ThreadCount | None,
+        Option("machine", "N", "compute threads (default: the physical cores that this process may use)"),
+    ] = None
+    kernel: Annotated[
+        str,
+        Option("machine", "NAME", "instruction set: auto, portable, avx2 and others that `cism info` lists"),
+    ] = "auto"
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     """What can be changed without loading the weights again. Raises `SettingError`."""
 
-    context_length: int | None = None  # None is the model's own; either is clamped to the KV cache
-    chat_template: str | None = None  # Jinja source, in place of the model's
-    kv_cache_mb: float | None = None  # None is a quarter of the available memory, up to `MAX_DEFAULT_KV_MB`
-    max_batch: int = 32  # sequences in a step
-    max_batch_tokens: int = 1024  # tokens in a step
-    prefill_chunk_tokens: int = 512  # tokens of one sequence in a step
-    max_wait: float = 30.0  # seconds without service that raise a request by one priority
-    queue_timeout: float = math.inf  # seconds that a request may wait for its first step
-    prefix_cache: bool = True
-    spec_k: int | None = None  # for requests that set none; None drafts only while it pays
+    context_length: Annotated[
+        _Count | None, Option("model", "TOKENS", "limit on prompt plus output (default: the model's own)")
+    ] = None
+    chat_template: Annotated[
+        str | None, Option("model", "FILE", "Jinja template to use in place of the model's")
+    ] = None
+    kv_cache_mb: Annotated[
+        _Megabytes | None,
+        Option(
+            "machine",
+            "MB",
+            f"KV cache of each model (default: a quarter of free memory, at most {MAX_DEFAULT_KV_MB})",
+        ),
+    ] = None
+    max_batch: Annotated[_Count, Option("scheduling", "N", "sequences that run at once")] = 32
+    max_batch_tokens: Annotated[_Count, Option("scheduling", "TOKENS", "tokens in a step")] = 1024
+    prefill_chunk_tokens: Annotated[
+        _Count, Option("scheduling", "TOKENS", "most tokens of one prompt in a step")
+    ] = 512
+    max_wait: Annotated[
+        _Wait, Option("scheduling", "SECONDS", "wait after which a request rises in priority")
+    ] = 30.0
+    queue_timeout: Annotated[
+        _Wait, Option("scheduling", "SECONDS", "wait for a first step after which the answer is 503")
+    ] = math.inf
+    prefix_cache: Annotated[bool, Option("scheduling", "", "compute every prompt afresh")] = True
+    spec_k: Annotated[
+        DraftLength | None,
+        Option("scheduling", "N", "most draft tokens a step; 0 is off (default: draft while it pays)"),
+    ] = None
 
     def __post_init__(self) -> None:
-        positive = {
-            "context_length": self.context_length,
-            "kv_cache_mb": self.kv_cache_mb,
-            "max_batch": self.max_batch,
-            "max_batch_tokens": self.max_batch_tokens,
-            "prefill_chunk_tokens": self.prefill_chunk_tokens,
-            "max_wait": self.max_wait,
-            "queue_timeout": self.queue_timeout,
-        }
-        for name, value in positive.items():
-            if value is not None and not value > 0:
-                raise SettingError(f"{name} must be above 0, not {value}.")
-        if self.kv_cache_mb == math.inf:
-            raise SettingError("kv_cache_mb must be finite.")
-        if self.spec_k is not None and not 0 <= self.spec_k <= MAX_SPEC_K:
-            raise SettingError(f"spec_k must be from 0 to {MAX_SPEC_K}, not {self.spec_k}.")
+        _check_ranges(self)
+
+
+class EngineKeywords(TypedDict, total=False):
+    """The fields of `EngineOptions`, as editors and type checkers need them for `**options`."""
+
+    context_length: int | None
+    chat_template: str | None
+    kv_cache_mb: float | None
+    max_batch: int
+    max_batch_tokens: int
+    prefill_chunk_tokens: int
+    max_wait: float
+    queue_timeout: float
+    prefix_cache: bool
+    spec_k: int | None
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What an engine has loaded, and how it is set up."""
+
     model_id: str
     revision: str | None
     architecture: str
@@ -63,3 +139,20 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_tokens: int
     prefill_chunk_tokens: int
     notices: tuple[str, ...]  # what to tell the user at start-up
+
+
+def _check_ranges(options: msgspec.Struct) -> None:
+    """Holds each number to its type's bounds. `msgspec.convert` would, but it refuses numpy's numbers."""
+    for field, value in zip(msgspec.structs.fields(options), msgspec.structs.astuple(options), strict=True):
+        kind = type_info(field.type)
+        if isinstance(kind, UnionType):
+            kind = kind.types[0]
+        if value is None or not isinstance(kind, IntType | FloatType):
+            continue
+        # Each comparison is written so that NaN fails it.
+        if kind.gt is not None and not value > kind.gt:
+            raise SettingError(f"{field.name} must be above {kind.gt}, not {value}.")
+        if kind.ge is not None and not value >= kind.ge:
+            raise SettingError(f"{field.name} must be at least {kind.ge}, not {value}.")
+        if kind.le is not None and not value <= kind.le:
+            raise SettingError(f"{field.name} must be at most {kind.le}, not {value}.")

@@ -11,12 +11,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from cism_core.api.options import MAX_THREADS
 from cism_core.native.kernels import available as kernels
 from cism_core.native.packing import scan
 
-__all__ = ["allocate", "available_memory", "cpu_features", "default_threads", "kernels", "read_bandwidth"]
+__all__ = [
+    "MAX_THREADS",
+    "allocate",
+    "available_memory",
+    "cpu_features",
+    "default_threads",
+    "kernels",
+    "read_bandwidth",
+]
 
-MAX_THREADS = 256
 _ROOT = Path("/")
 _FEATURES = ("avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512bw", "avx512_vnni", "asimd", "asimddp")
 
