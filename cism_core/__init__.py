@@ -11,8 +11,20 @@ from cism_core.api.errors import (
     RequestError,
     SchemaError,
     SettingError,
+    UnsupportedError,
 )
-from cism_core.api.options import EngineInfo, EngineOptions
+from cism_core.api.options import (
+    ActPrecision,
+    DraftLength,
+    EngineInfo,
+    EngineKeywords,
+    EngineOptions,
+    LoadOptions,
+    Option,
+    Precision,
+    Progress,
+    ThreadCount,
+)
 from cism_core.api.params import (
     Choice,
     Grammar,
@@ -28,7 +40,7 @@ from cism_core.core import Stats, Step
 from cism_core.engine import Engine
 from cism_core.host.heap import trim_heap, use_one_heap
 from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
-from cism_core.loading.checkpoint import open_checkpoint
+from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.request import (
     FinishReason,
     Output,
@@ -39,11 +51,14 @@ from cism_core.request import (
     join_outputs,
     mean_nll,
 )
-from cism_core.runtime.model import PRECISIONS, estimate_memory
+from cism_core.runtime.model import PRECISIONS, Model, estimate_memory
 from cism_core.scheduling.sequence import Timeline
+from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import MAX_TOP_LOGPROBS
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.formats import THINK_CLOSE
+from cism_core.text.json_input import parse_json
+from cism_core.text.messages import content_text
 from cism_core.text.replies import CallArguments, CallStart, Content, Reasoning, ReplyParser, ReplyPart
 from cism_core.text.tokenizer import Tokenizer
 
@@ -51,25 +66,35 @@ __all__ = [
     "MAX_TOP_LOGPROBS",
     "PRECISIONS",
     "THINK_CLOSE",
+    "ActPrecision",
+    "Architecture",
     "CallArguments",
     "CallStart",
     "ChatPrompt",
+    "Checkpoint",
     "Choice",
     "CismError",
     "Content",
     "ContextLengthError",
+    "DraftLength",
     "Engine",
     "EngineInfo",
+    "EngineKeywords",
     "EngineOptions",
     "FinishReason",
     "GenerationError",
     "Grammar",
     "JsonSchema",
+    "LoadOptions",
+    "Model",
     "ModelError",
     "NamedTool",
+    "Option",
     "Output",
     "ParameterError",
+    "Precision",
     "Priority",
+    "Progress",
     "PromptError",
     "QueueTimeoutError",
     "Reasoning",
@@ -84,13 +109,16 @@ __all__ = [
     "Stats",
     "Step",
     "Structure",
+    "ThreadCount",
     "Timeline",
     "Timings",
     "TokenLogprob",
     "Tokenizer",
     "ToolChoice",
+    "UnsupportedError",
     "Usage",
     "available_memory",
+    "content_text",
     "cpu_features",
     "default_threads",
     "estimate_memory",
@@ -98,6 +126,7 @@ __all__ = [
     "kernels",
     "mean_nll",
     "open_checkpoint",
+    "parse_json",
     "read_bandwidth",
     "trim_heap",
     "use_one_heap",

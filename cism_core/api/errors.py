@@ -29,6 +29,10 @@ class PromptError(RequestError):
     """A prompt is empty, holds an unknown token id, or is refused by the chat template."""
 
 
+class UnsupportedError(PromptError):
+    """A prompt holds something that CISM cannot read, such as an image."""
+
+
 class ContextLengthError(RequestError):
     """A prompt does not fit in the context."""
 

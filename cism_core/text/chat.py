@@ -10,13 +10,13 @@ from cism_core.api.errors import ParameterError, PromptError
 from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, FENCED, THINK_CLOSE, THINK_OPEN, ToolFormat
 from cism_core.text.jinja import Template
 from cism_core.text.markers import Markers
+from cism_core.text.messages import normalise_message
 from cism_core.text.tokenizer import Tokenizer
 from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, Message, Tool, ToolSupport
 
 Thinking = Literal["never", "optional", "open"]  # "open": the prompt ends inside the thoughts
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatPrompt(msgspec.Struct, frozen=True):
@@ -28,25 +28,8 @@ class ChatPrompt(msgspec.Struct, frozen=True):
     thinking: Thinking = "never"
 
 
-class _Function(msgspec.Struct):
-    name: str
-    arguments: dict[str, Any]
-
-
-class _Call(msgspec.Struct):
-    function: _Function
-
-
-class _MessageShape(msgspec.Struct):
-    """What is read here. Other fields go to the template as they are."""
-
-    role: str
-    content: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
 class ChatTemplate:
-    """Safe to share between threads."""
+    """A model's chat template, and what it is able to render. Safe to share between threads."""
 
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -71,8 +54,9 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         check: Callable[[str], None] | None = None,
     ) -> ChatPrompt:
-        """`tools` are in the shape of OpenAI's chat API. `variables` are extra ones for the template.
+        """Renders and tokenizes a conversation, whose messages and tools are as in OpenAI's chat API.
 
+        `variables` are extra ones for the template.
         `check` may refuse the text, by raising, before it is tokenized.
         """
         if not messages:
@@ -97,17 +81,10 @@ class ChatTemplate:
         )
 
     def _prepare(self, stated: Mapping[str, Any], index: int) -> Message:
-        try:
-            shape = msgspec.convert(stated, _MessageShape)
-        except msgspec.ValidationError as error:
-            raise PromptError(f"Message {index} is not valid: {error}.", "messages") from None
-        message = {name: value for name, value in stated.items() if value is not None and value != []}
-        message["content"] = shape.content or ""
-        if shape.role == "developer" and not self._knows_developer:
+        message = normalise_message(stated, index)
+        if message["role"] == "developer" and not self._knows_developer:
             message["role"] = "system"
-        if thoughts := next((message[name] for name in _REASONING_FIELDS if name in message), None):
-            message |= {"thinking": thoughts, "reasoning_content": thoughts}
-        own = shape.role in ("system", "developer", "assistant")
+        own = message["role"] in ("system", "developer", "assistant")
         return dict(_disarm(message, self._own_markers if own else self._all_markers))
 
     def _text(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:

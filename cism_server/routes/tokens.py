@@ -11,7 +11,7 @@ from aiohttp import web
 from cism_core import Engine, Request, mean_nll
 from cism_server.http.body import json_response, read_body
 from cism_server.http.openapi import describe
-from cism_server.routes.openai.messages import Message, template_messages
+from cism_server.routes.openai.messages import Message, plain_messages
 from cism_server.serving.errors import ApiError
 from cism_server.serving.service import SERVICE
 
@@ -75,7 +75,7 @@ def _tokenize(engine: Engine, body: TokenizeRequest) -> Tokenized:
     if body.text is not None and body.messages is None:
         tokens = engine.encode(body.text)
     elif body.messages is not None and body.text is None:
-        tokens = engine.format_chat(template_messages(body.messages))
+        tokens = engine.format_chat(plain_messages(body.messages))
     else:
         raise ApiError("invalid_parameter", "Give either `text` or `messages`.", "text")
     count, context, size = len(tokens), engine.context_length, engine.info.kv_bytes_per_token

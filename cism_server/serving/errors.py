@@ -14,6 +14,7 @@ from cism_core import (
     QueueTimeoutError,
     RequestError,
     SchemaError,
+    UnsupportedError,
 )
 
 log = logging.getLogger("cism")
@@ -44,6 +45,7 @@ _STATUS = {
 }
 _CODES: dict[type[Exception], str] = {
     ParameterError: "invalid_parameter",
+    UnsupportedError: "unsupported",
     PromptError: "invalid_prompt",
     SchemaError: "unsupported_schema",
     ContextLengthError: "context_length_exceeded",

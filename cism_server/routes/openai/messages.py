@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from cism_core import Engine, NamedTool, Request, SamplingParams, ToolChoice
-from cism_server.http.body import parse_json
 from cism_server.serving.errors import ApiError, unsupported
 
 MAX_MESSAGES = 4096
@@ -36,6 +35,7 @@ class Message(msgspec.Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    name: str | None = None
 
 
 Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
@@ -78,7 +78,7 @@ class Conversation(msgspec.Struct, frozen=True):
     def prepare(self, engine: Engine) -> Request:
         """Slow: call it off the event loop."""
         return engine.prepare_chat(
-            template_messages(self.messages),
+            plain_messages(self.messages),
             self.params,
             tools=[{"type": "function", "function": msgspec.to_builtins(item)} for item in self.functions],
             tool_choice=self.tool_choice,
@@ -108,22 +108,14 @@ def template_variables(given: dict[str, Any] | None, effort: str | None) -> dict
     return implied | (given or {})
 
 
-def template_messages(messages: list[Message]) -> list[dict[str, Any]]:
-    return [_template_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def join_parts(content: str | list[ContentPart] | None, place: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for part in content:
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
-            raise unsupported(f"content parts of type {part.type!r}", place, "Send text only.")
-        text = part.refusal if part.type == "refusal" else part.text
-        if text is None:
-            raise ApiError("invalid_parameter", f"A part of `{place}` lacks its text.", place)
-        texts.append(text)
-    return "".join(texts)
+def plain_messages(messages: list[Message]) -> list[dict[str, Any]]:
+    """The messages as the library takes them. Here only an assistant's may lack `content`."""
+    for index, message in enumerate(messages):
+        if message.content is None and message.role != "assistant":
+            place = f"messages[{index}]"
+            raise ApiError("invalid_parameter", f"`{place}` needs `content`.", f"{place}.content")
+    plain: list[dict[str, Any]] = msgspec.to_builtins(messages)
+    return plain
 
 
 def _function(tool: Tool, place: str) -> Function:
@@ -134,30 +126,3 @@ def _function(tool: Tool, place: str) -> Function:
     if tool.function is None:
         raise ApiError("invalid_parameter", f"A tool in `{place}` does not name its function.", place)
     return tool.function
-
-
-def _template_message(message: Message, place: str) -> dict[str, Any]:
-    if message.content is None and message.role != "assistant":
-        raise ApiError("invalid_parameter", f"`{place}` needs `content`.", f"{place}.content")
-    entry: dict[str, Any] = {"role": message.role, "content": join_parts(message.content, f"{place}.content")}
-    if reasoning := message.reasoning_content or message.reasoning:
-        entry["reasoning_content"] = reasoning
-    if message.tool_call_id is not None:
-        entry["tool_call_id"] = message.tool_call_id
-    if message.tool_calls:
-        entry["tool_calls"] = [
-            _template_call(call, f"{place}.tool_calls[{index}].function.arguments")
-            for index, call in enumerate(message.tool_calls)
-        ]
-    return entry
-
-
-def _template_call(call: PastCall, place: str) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments.strip().encode() or b"{}", dict[str, Any], place)
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.function.name, "arguments": arguments},
-    }

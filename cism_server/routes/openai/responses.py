@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from aiohttp import web
 
+from cism_core import content_text
 from cism_server.http.body import read_body
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.fields import GenerationRequest, ResponseFormat, SchemaDeclaration, refuse
@@ -24,7 +25,6 @@ from cism_server.routes.openai.messages import (
     ToolMode,
     ToolSelection,
     choose_tools,
-    join_parts,
     template_variables,
 )
 from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter
@@ -174,23 +174,25 @@ def _add_item(messages: list[Message], item: InputItem, place: str) -> None:
         case InputItem(type="message" | None, role="assistant"):
             message = turn()
             message.content = message.content if isinstance(message.content, list) else []
-            message.content.append(ContentPart("text", join_parts(item.content, f"{place}.content")))
+            message.content.append(ContentPart("text", _text(item.content, f"{place}.content")))
         case InputItem(type="message" | None) if item.role is not None and item.content is not None:
-            messages.append(Message(item.role, join_parts(item.content, f"{place}.content")))
+            messages.append(Message(item.role, _text(item.content, f"{place}.content")))
         case InputItem(type="reasoning"):
-            turn().reasoning_content = join_parts(item.content, f"{place}.content")
+            turn().reasoning_content = _text(item.content, f"{place}.content")
         case InputItem(type="function_call", name=str(name), arguments=str() | None):
             calls = turn().tool_calls = turn().tool_calls or []
             calls.append(PastCall(CalledFunction(name, item.arguments), item.call_id))
         case InputItem(type="function_call_output") if item.output is not None:
-            messages.append(
-                Message("tool", join_parts(item.output, f"{place}.output"), tool_call_id=item.call_id)
-            )
+            messages.append(Message("tool", _text(item.output, f"{place}.output"), tool_call_id=item.call_id))
         case InputItem(type="message" | "function_call" | "function_call_output" | None):
             needs = "a message needs `role` and `content`, a call `name` and `arguments`, an output `output`"
             raise ApiError("invalid_parameter", f"`{place}` is incomplete: {needs}.", place)
         case _:
             raise unsupported(f"input items of type {item.type!r}", place)
+
+
+def _text(content: str | list[ContentPart] | None, place: str) -> str:
+    return content_text(msgspec.to_builtins(content), place)
 
 
 @routes.post("/v1/responses")

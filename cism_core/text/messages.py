@@ -1,0 +1,79 @@
+"""Brings messages, as OpenAI's clients write them, into the one form that chat templates are given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from cism_core.api.errors import ParameterError, PromptError, UnsupportedError
+from cism_core.text.json_input import parse_json
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class _FunctionShape(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _CallShape(msgspec.Struct):
+    function: _FunctionShape
+
+
+class _MessageShape(msgspec.Struct):
+    """What is read here. Other fields, such as `name`, go to the template as they are."""
+
+    role: str
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[_CallShape] | None = None
+
+
+def normalise_message(stated: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """A copy whose `content` is one string, whose calls have objects as `arguments`, and that has no nulls.
+
+    Thoughts get both of the names that templates know them by.
+    """
+    try:
+        shape = msgspec.convert(stated, _MessageShape)
+    except msgspec.ValidationError as error:
+        raise PromptError(f"Message {index} is not valid: {error}.", "messages") from None
+    place = f"messages[{index}]"
+    message = {name: value for name, value in stated.items() if value is not None and value != []}
+    message["content"] = content_text(shape.content, f"{place}.content")
+    thoughts = {name: message.pop(name) for name in _REASONING_FIELDS if name in message}
+    if text := next(filter(None, thoughts.values()), None):
+        message |= thoughts | {"thinking": text, "reasoning_content": text}
+    if shape.tool_calls:
+        message["tool_calls"] = [
+            _normalise_call(call, f"{place}.tool_calls[{number}]")
+            for number, call in enumerate(stated["tool_calls"])
+        ]
+    return message
+
+
+def content_text(content: str | Sequence[Mapping[str, Any]] | None, place: str) -> str:
+    """A message's content as one string: its parts are joined with nothing between. Errors name `place`."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join([_part_text(part, place) for part in content])
+
+
+def _part_text(part: Mapping[str, Any], place: str) -> str:
+    kind = part.get("type")
+    if kind not in (*_TEXT_PARTS, "refusal"):
+        raise UnsupportedError(
+            f"CISM does not support content parts of type {kind!r}. Send text only.", place
+        )
+    text = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(text, str):
+        raise ParameterError(f"A part of `{place}` lacks its text.", place)
+    return text
+
+
+def _normalise_call(call: Mapping[str, Any], place: str) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        source = arguments.strip().encode(errors="replace") or b"{}"
+        arguments = parse_json(source, dict[str, Any], f"{place}.function.arguments")
+    return {"id": None, "type": "function", **call, "function": {**call["function"], "arguments": arguments}}
