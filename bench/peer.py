@@ -37,7 +37,7 @@ FORMATS = {"fp32": "F32", "int8": "Q8_0", "hybrid-int4": "Q4_0", "hybrid-fp4": "
 def execute(*command: str | Path) -> None:
     """Runs one stage. Its output goes to stderr, so that stdout stays free for reports."""
     if shutil.which(command[0]) is None:
-        sys.exit(f"The peer needs {command[0]}, which was not found. Install it, or run `make peer`.")
+        sys.exit(f"This needs {command[0]}, which was not found. Install it, or run `make peer`.")
     if subprocess.run(command, stdout=sys.stderr).returncode:
         sys.exit(f"This command failed: {' '.join(map(str, command))}")
 

@@ -1,4 +1,4 @@
-"""Runs workloads on CISM and the peer in turns, and compares their medians."""
+"""Runs workloads on CISM, its base and the peer in turns, and compares their medians."""
 
 import statistics
 import sys
@@ -16,7 +16,7 @@ from bench.client import Client
 from bench.workloads import WORKLOADS, Workload, warm_up
 
 T = TypeVar("T")
-OURS = "cism"
+OURS, BASE = "cism", "base"
 
 
 class Result(msgspec.Struct):
@@ -27,6 +27,8 @@ class Result(msgspec.Struct):
     peer_setting: str | None
     ratio: float | None  # above 1 when CISM is ahead
     samples: dict[str, list[float]]
+    base: float | None
+    base_ratio: float | None  # above 1 when the checkout is ahead
 
 
 def in_turns(entrants: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
@@ -42,13 +44,22 @@ def in_turns(entrants: Mapping[str, Callable[[int], T]], rounds: int) -> dict[st
 
 def compare(name: str, unit: str, samples: dict[str, list[float]], lower_is_better: bool) -> Result:
     medians = {entrant: statistics.median(values) for entrant, values in samples.items()}
-    ours = medians.pop(OURS)
-    if not medians:
-        return Result(name, unit, ours, None, None, None, samples)
-    setting = (min if lower_is_better else max)(medians, key=medians.__getitem__)
-    theirs = medians[setting]
-    ahead, behind = (theirs, ours) if lower_is_better else (ours, theirs)
-    return Result(name, unit, ours, theirs, setting, ahead / behind if behind else None, samples)
+    ours, base = medians.pop(OURS), medians.pop(BASE, None)
+
+    def lead(ours: float, theirs: float) -> float | None:
+        ahead, behind = (theirs, ours) if lower_is_better else (ours, theirs)
+        return ahead / behind if behind else None
+
+    result = Result(name, unit, ours, None, None, None, samples, base, None)
+    if medians:
+        result.peer_setting = (min if lower_is_better else max)(medians, key=medians.__getitem__)
+        result.peer = medians[result.peer_setting]
+        result.ratio = lead(ours, result.peer)
+    if base is not None:
+        # Two builds differ by less than the machine drifts, and a ratio within a round cancels the drift.
+        leads = [ratio for ratio in map(lead, samples[OURS], samples[BASE]) if ratio is not None]
+        result.base_ratio = statistics.median(leads) if leads else None
+    return result
 
 
 def run_workload(name: str, clients: Mapping[str, Client], rounds: int) -> list[Result]:
@@ -71,14 +82,17 @@ def peer_options(workload: Workload) -> tuple[object, ...]:
 
 
 def race(
-    ours: Client, peer: tuple[Path, Path] | None, names: list[str], threads: int, rounds: int
+    builds: Mapping[str, Client], peer: tuple[Path, Path] | None, names: list[str], threads: int, rounds: int
 ) -> list[Result]:
-    """`peer` is a binary and its model. Workloads that need the same slots share the peer's processes."""
+    """Races `builds`, which are `OURS` and perhaps `BASE`, and `peer`, which is a binary and its model.
+
+    Workloads that need the same slots share the peer's processes.
+    """
     results = []
     for options, group in groupby(names, lambda name: peer_options(WORKLOADS[name])):
         batch = list(group)
         with ExitStack() as stack:
-            clients = {OURS: ours}
+            clients = dict(builds)
             if peer:
                 for attention in ("on", "off"):
                     server = servers.llama(*peer, "--threads", threads, "--flash-attn", attention, *options)

@@ -72,8 +72,15 @@ def launch(command: Sequence[object], port: int, ready_path: str, **variables: s
 
 
 def cism(model: str, *options: object, **variables: str) -> AbstractContextManager[Server]:
+    return cism_from([sys.executable], model, *options, **variables)
+
+
+def cism_from(
+    python: Sequence[object], model: str, *options: object, **variables: str
+) -> AbstractContextManager[Server]:
+    """Starts the CISM that this Python command imports."""
     port = free_port()
-    command = [sys.executable, "-m", "cism_server", "serve", model, "--port", port, *options]
+    command = [*python, "-m", "cism_server", "serve", model, "--port", port, *options]
     return launch(command, port, "/ready", **variables)
 
 

@@ -1,17 +1,20 @@
-"""Measures CISM over HTTP, in turns with llama.cpp where that is present."""
+"""Measures CISM over HTTP, in turns with llama.cpp and with another revision of itself."""
 
 import argparse
 import platform
 import re
 import sys
+from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 
 import msgspec
 
 from bench import peer, servers
+from bench.base import Base, find_base
 from bench.checks import CHECKS, Figure, Subject
-from bench.client import BenchError
-from bench.race import Result, race
+from bench.client import BenchError, Client
+from bench.race import BASE, OURS, Result, race
 from bench.servers import Server
 from bench.table import table
 from bench.workloads import WORKLOADS, warm_up
@@ -37,6 +40,7 @@ class Report(msgspec.Struct):
     threads: int
     rounds: int
     peer_features: str | None
+    base: str | None  # a commit
     runs: list[Run] = []
     failures: list[str] = []
 
@@ -82,12 +86,17 @@ def measure(model: str, precision: str, names: list[str], binary: Path | None, r
     # This also fills the packed cache, so that the server's peak memory is that of serving.
     with Engine.from_pretrained(model, precision) as engine:
         info, decode_bytes = engine.info, engine.model.decode_bytes
-    with servers.cism(model, "--precision", precision, "--threads", report.threads) as server:
+    same = ("--precision", precision, "--threads", report.threads)
+    with ExitStack() as stack:
+        server = stack.enter_context(servers.cism(model, *same))
+        builds: dict[str, Client] = {OURS: server}
+        if report.base:
+            builds[BASE] = stack.enter_context(Base(report.base).serve(model, *same))
         subject = Subject(server, model, precision, report.threads, report.rounds)
 
         bandwidth = read_bandwidth(report.threads)
         results = race(
-            server, rival, [name for name in WORKLOADS if name in names], report.threads, report.rounds
+            builds, rival, [name for name in WORKLOADS if name in names], report.threads, report.rounds
         )
         # The higher of two readings, since a limit that was read too low would flatter the share.
         bandwidth = max(bandwidth, read_bandwidth(report.threads))
@@ -103,12 +112,21 @@ def measure(model: str, precision: str, names: list[str], binary: Path | None, r
     return Run(model, precision, info.kernel, format, results, figures)
 
 
+def race_table(results: list[Result]) -> str:
+    """A row for each result, without the columns of whoever did not run."""
+    header = ("workload", "CISM", "base", "to base", "peer", "to peer", "unit", "the peer's better setting")
+    rows = [
+        (r.workload, r.cism, r.base, r.base_ratio, r.peer, r.ratio, r.unit, r.peer_setting) for r in results
+    ]
+    used = [any(value is not None for value in column) for column in zip(*rows, strict=True)]
+    return table(list(compress(header, used)), [list(compress(row, used)) for row in rows])
+
+
 def describe(run: Run) -> str:
     against = f", against llama.cpp {run.peer_format}" if run.peer_format else ""
     parts = [f"{run.model} at {run.precision}, kernel {run.kernel}{against}"]
     if run.races:
-        rows = [(r.workload, r.cism, r.peer, r.ratio, r.unit, r.peer_setting) for r in run.races]
-        parts.append(table(("workload", "CISM", "peer", "ratio", "unit", "the peer's better setting"), rows))
+        parts.append(race_table(run.races))
     verdicts = {True: "met", False: "MISSED", None: ""}
     figures = [
         (f.name, f.value, f.unit, f"{f.bound} {f.goal:g}" if f.goal else "", verdicts[f.met])
@@ -134,6 +152,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--peer", help="a llama-server binary, or `none`; by default the one from `make peer`"
     )
+    parser.add_argument("--base", help="a git revision of CISM to race too")
     parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to stderr")
     options = parser.parse_args()
     if options.rounds < 1:
@@ -151,9 +170,16 @@ def main() -> None:
     tables = sys.stderr if options.json else sys.stdout
 
     features = fair_peer_features(binary) if racing else None
-    report = Report(cpu_field("model name"), options.threads, options.rounds, features)
+    base = find_base(options.base) if options.base else None
+    if base:
+        base.build()
+    report = Report(
+        cpu_field("model name"), options.threads, options.rounds, features, base.commit if base else None
+    )
     print(f"{report.cpu}, {report.threads} threads, medians of {report.rounds}", file=tables)
     print(f"Peer: {features or 'none in this run (see `make peer`)'}", file=tables)
+    if base:
+        print(f"Base: {base.commit}", file=tables)
     for model in options.model:
         for precision in options.precision:
             if names:

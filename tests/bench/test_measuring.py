@@ -38,6 +38,12 @@ def test_the_peer_counts_at_its_better_median(lower_is_better, setting, ratio):
     assert (result.cism, result.peer_setting, result.ratio) == (20, setting, ratio)
 
 
+@pytest.mark.parametrize(("lower_is_better", "ratio"), [(False, 2), (True, 0.5)])
+def test_the_base_is_compared_within_each_round_and_is_not_taken_for_the_peer(lower_is_better, ratio):
+    result = compare("work", "unit", {"cism": [10, 20, 80], "base": [5, 40, 40]}, lower_is_better)
+    assert (result.base, result.base_ratio, result.peer, result.ratio) == (40, ratio, None, None)
+
+
 def test_a_peer_without_the_machines_vector_instructions_is_noticed():
     flags = {"sse2", "avx2", "fma", "avx512f"}
     assert servers.missing_instructions("CPU : SSE3 = 1 | AVX2 = 0 | FMA = 1", flags) == ["AVX2", "AVX512"]

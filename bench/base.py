@@ -1,0 +1,64 @@
+"""Builds another revision of CISM to race against, once, outside the checkout."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import msgspec
+
+from bench import peer, servers
+from bench.client import BenchError
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+class Base(msgspec.Struct, frozen=True):
+    """One commit, installed in an environment of its own."""
+
+    commit: str
+
+    @property
+    def folder(self) -> Path:
+        """Holds its environment and its packed weights."""
+        return peer.HOME / "bases" / self.commit
+
+    @property
+    def python(self) -> tuple[str | Path, ...]:
+        """The command for its Python. With -I, neither the working folder nor PYTHONPATH supplies code."""
+        return self.folder / "venv/bin/python", "-I"
+
+    def build(self) -> None:
+        """Installs it, unless that is done."""
+        finished = self.folder / "finished"
+        if finished.exists():
+            return
+        print(f"Building {self.commit} in {self.folder}", file=sys.stderr, flush=True)
+        peer.execute(sys.executable, "-m", "venv", "--clear", self.folder / "venv")
+        with tempfile.TemporaryDirectory() as scratch:
+            archive = Path(scratch, "cism.tar")
+            peer.execute("git", "-C", CHECKOUT, "archive", "--prefix=cism/", "-o", archive, self.commit)
+            peer.execute(*self.python, "-m", "pip", "install", "--quiet", archive)
+        finished.touch()
+
+    def serve(self, model: str, *options: object) -> AbstractContextManager[servers.Server]:
+        """Starts its server. It packs for itself, or two formats would keep replacing each other's files."""
+        return servers.cism_from(self.python, model, *options, CISM_CACHE_DIR=str(self.folder / "packed"))
+
+
+def find_base(revision: str) -> Base:
+    """The commit that a branch, tag or hash names now."""
+    command = [
+        "git",
+        "-C",
+        str(CHECKOUT),
+        "rev-parse",
+        "--verify",
+        "--end-of-options",
+        revision + "^{commit}",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise BenchError(f"BASE must be a commit of this checkout, and git does not find {revision!r}.")
+    return Base(result.stdout.strip())
