@@ -25,6 +25,7 @@ from cism_core.api.options import (
     Progress,
     ThreadCount,
 )
+from cism_core.api.outputs import FinishReason, Stats, Timeline, Timings, TokenLogprob, Usage
 from cism_core.api.params import (
     Choice,
     Grammar,
@@ -32,29 +33,20 @@ from cism_core.api.params import (
     NamedTool,
     Priority,
     Regex,
+    SamplingKeywords,
     SamplingParams,
     Structure,
     ToolChoice,
 )
-from cism_core.core import Stats, Step
 from cism_core.engine import Engine
 from cism_core.host.heap import trim_heap, use_one_heap
 from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
-from cism_core.request import (
-    FinishReason,
-    Output,
-    Request,
-    Timings,
-    TokenLogprob,
-    Usage,
-    join_outputs,
-    mean_nll,
-)
+from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import PRECISIONS, Model, estimate_memory
-from cism_core.scheduling.sequence import Timeline
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import MAX_TOP_LOGPROBS
+from cism_core.step import Step
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.formats import THINK_CLOSE
 from cism_core.text.json_input import parse_json
@@ -103,6 +95,7 @@ __all__ = [
     "ReplyPart",
     "Request",
     "RequestError",
+    "SamplingKeywords",
     "SamplingParams",
     "SchemaError",
     "SettingError",

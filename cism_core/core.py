@@ -1,103 +1,99 @@
-"""The step loop's three calls, over all the requests of one model."""
+"""The step loop over all the requests of one model, and the only writer of a `Request`."""
 
-import logging
+import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
-
-from cism_core.api.errors import CismError, GenerationError, QueueTimeoutError
-from cism_core.request import FinishReason, Output, Request, Usage
+from cism_core.api.errors import CismError, ContextLengthError, QueueTimeoutError
+from cism_core.api.options import EngineOptions
+from cism_core.api.outputs import FinishReason, Stats, Usage
+from cism_core.cache.manager import CacheManager
+from cism_core.request import Output, Request
 from cism_core.runtime.model import Model
 from cism_core.scheduling.scheduler import Scheduler, Slot
-from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Picked
-from cism_core.speculation.lookup import paying_lengths
-from cism_core.tasks.decode import Generation
-
-logger = logging.getLogger("cism")
+from cism_core.scheduling.sequence import SequenceState
+from cism_core.speculation.proposer import Opening, Proposer, lookahead
+from cism_core.step import Step, as_failure, run_step
+from cism_core.tasks.task import Report, Task
 
 RATE_WINDOW = 2.0  # seconds over which `Stats.tokens_per_second` is taken
 
 
-class Stats(msgspec.Struct, frozen=True):
-    running: int  # sequences, as is the next
-    waiting: int
-    blocks_total: int
-    blocks_used: int
-    blocks_cached: int  # held by nobody, and kept for the prefix cache
-    prefix_hits: int  # tokens, as is the next
-    prefix_misses: int
-    evictions: int  # blocks
-    preemptions: int
-    prompt_tokens: int  # this and the next three count requests that have ended
-    completion_tokens: int
-    spec_proposed: int
-    spec_accepted: int
-    tokens_per_second: float
+@dataclass(frozen=True)
+class Parts:
+    """All that follows from an engine's options, and that is built afresh when they change."""
+
+    options: EngineOptions
+    context_length: int
+    cache: CacheManager
+    scheduler: Scheduler
+    proposer: Proposer
 
 
 @dataclass(slots=True)
-class Step:
-    slots: list[Slot[Generation]]
-    computed: dict[Generation, int] = field(default_factory=dict)  # for those that did not fail
-    seconds: float | None = None  # None until it has run
-    running: threading.Lock = field(default_factory=threading.Lock)
+class _Open:
+    """What is kept about a request from its submission to its last output."""
+
+    request: Request
+    inbox: deque[Output]  # where its outputs go
+    private: bool
+    spec_k: int | None
+    sequences: dict[Task, SequenceState] = field(default_factory=dict)
+    # Choices that wait for the first to score the prompt, so that the scores come before any output.
+    held: list[SequenceState] = field(default_factory=list)
 
 
-def _failure(error: Exception) -> GenerationError:
-    """What to tell the one request that an exception ends. Even a bug must cost the others nothing."""
-    if isinstance(error, GenerationError):
-        return error
-    logger.error("A request failed", exc_info=error)
-    return GenerationError("The request failed inside the engine. The log has the cause.")
-
-
-class Batch:
-    """Any number of threads may drive it at once.
+class Core:
+    """Takes requests through steps. Any number of threads may drive it at once.
 
     There is one current step. `plan` returns it until it is committed, and `run` and `commit` act only
     the first time, so a driver never waits for another to make a call.
     """
 
-    def __init__(self, model: Model, scheduler: Scheduler[Generation]) -> None:
+    def __init__(self, model: Model, parts: Parts) -> None:
+        self.parts = parts
         self._model = model
-        self._scheduler = scheduler
-        self._lock = threading.Lock()  # over all state; never held while the model runs
+        self._lock = threading.Lock()  # over all state; never held while a step runs
         self._step: Step | None = None
-        self.closed = False
-        self._inboxes: dict[Request, deque[Output]] = {}  # where each open request's outputs go
-        # Choices that wait for the first to score the prompt, so that the scores come before any output.
-        self._held: dict[Request, list[Generation]] = {}
+        self._closed = False
+        self._open: dict[Request, _Open] = {}
+        self._unscheduled: dict[Request, float] = {}  # when each times out, soonest first
+        self._owners: dict[SequenceState, tuple[_Open, Task]] = {}
         self._aborts: deque[Request] = deque()
         self._totals = Usage(0)
+        self._preemptions = 0
         self._recent: deque[tuple[float, int]] = deque()  # (time, tokens) of the steps within `RATE_WINDOW`
 
     @property
     def busy(self) -> bool:
-        return bool(self._inboxes)
+        """Whether any request is open."""
+        return bool(self._open)
+
+    def replace_parts(self, build: Callable[[], Parts]) -> None:
+        """Starts afresh with new parts. No request is open, or can be submitted, while they are built."""
+        with self._lock:
+            if self._open or self._closed:
+                raise CismError("Only an open engine with no requests in progress can be configured.")
+            self.parts = build()
+            self._totals, self._preemptions = Usage(0), 0
+            self._recent.clear()
 
     def submit(self, requests: Sequence[Request], inbox: deque[Output]) -> None:
+        """Queues all of the requests, or none. Their outputs will be appended to `inbox`."""
         with self._lock:
-            if self.closed:
+            if self._closed:
                 raise CismError("The engine is closed.")
-            for request in requests:
-                if request.timeline.queued is not None:
-                    raise CismError("A request can be submitted only once.")
-                if request.unfinished[0].limit > self._scheduler.pool.size * BLOCK_SIZE:
-                    raise CismError("The KV cache has shrunk since the request was prepared.")
+            tasks = {request: self._tasks_now(request) for request in requests}
             now = time.monotonic()
-            for request in dict.fromkeys(requests):
-                self._inboxes[request] = inbox
-                ready = request.unfinished
-                if request.params.prompt_logprobs is not None:
-                    ready, self._held[request] = ready[:1], ready[1:]
-                for generation in ready:
-                    self._scheduler.add(generation, now)
+            for request in tasks:
+                request.unfinished = tasks[request]
+                self._start(request, inbox, now)
 
     def abort(self, request: Request) -> None:
+        """Ends a request now, or when the current step is committed."""
         # Never waits for the lock: the collector may close a stream on the thread that holds it.
         self._aborts.append(request)
         if self._lock.acquire(blocking=False):
@@ -110,58 +106,52 @@ class Batch:
     def close(self) -> None:
         """Aborts every open request, and returns once no step can use the model."""
         with self._lock:
-            self.closed = True
-            self._aborts.extend(self._inboxes)
+            self._closed = True
+            self._aborts.extend(self._open)
         while self.busy:
             self.step()
 
     def step(self) -> None:
+        """Plans, runs and commits."""
         step = self.plan(shared=False)
         self.run(step)
         self.commit(step)
 
     def plan(self, shared: bool) -> Step:
+        """The current step, which is planned now if there is none."""
         with self._lock:
             if self._step is None:
                 now = time.monotonic()
                 self._apply_aborts(now)
-                for generation in self._scheduler.expired(now):
-                    error = QueueTimeoutError("The request waited too long in the queue. Try again later.")
-                    self._end(generation.request, "error", now, error)
-                self._step = Step(self._scheduler.plan(now, shared=shared))
+                self._time_out(now)
+                self._step = self._new_step(shared, now)
             return self._step
 
     def run(self, step: Step) -> None:
-        with step.running:
-            if step.seconds is not None:
-                return
-            began = time.perf_counter()
-            try:
-                self._compute(step)
-            finally:  # even after Ctrl-C the step must be able to end; `commit` fails what it left undone
-                step.seconds = time.perf_counter() - began
+        """Runs the model for a step."""
+        run_step(step, self._model, self.parts.proposer)
 
     def commit(self, step: Step) -> None:
+        """Hands out what came of a step, and frees what has ended."""
         with self._lock:
             if step is not self._step:
                 return
             if step.seconds is None:
                 raise CismError("A step must be run before it is committed.")
             self._step = None
-            now, tokens = time.monotonic(), 0
-            self._scheduler.observe(step.slots, step.seconds)
-            for slot in step.slots:
-                generation = slot.sequence
-                if generation.request.finish_reason is None:  # else another of its choices has just failed
-                    tokens += self._advance(generation, step.computed.get(generation), now)
+            now = time.monotonic()
+            self.parts.scheduler.observe(step.slots, step.seconds)
+            # A sequence has no owner if another choice of its request has just failed.
+            tokens = sum(self._advance(step, s, now) for s in step.slots if s.sequence in self._owners)
             self._apply_aborts(now)
             self._recent.append((now, tokens))
             while self._recent[0][0] < now - RATE_WINDOW:
                 self._recent.popleft()
 
     def stats(self) -> Stats:
+        """The batch and the cache as they are between steps."""
         with self._lock:
-            scheduler, pool, totals = self._scheduler, self._scheduler.pool, self._totals
+            scheduler, pool, totals = self.parts.scheduler, self.parts.cache.pool, self._totals
             since = time.monotonic() - RATE_WINDOW
             return Stats(
                 running=len(scheduler.running),
@@ -172,7 +162,7 @@ class Batch:
                 prefix_hits=scheduler.prefix_hits,
                 prefix_misses=scheduler.prefix_misses,
                 evictions=pool.evictions,
-                preemptions=scheduler.preemptions,
+                preemptions=self._preemptions,
                 prompt_tokens=totals.prompt_tokens,
                 completion_tokens=totals.completion_tokens,
                 spec_proposed=totals.spec_proposed,
@@ -180,93 +170,169 @@ class Batch:
                 tokens_per_second=sum(tokens for at, tokens in self._recent if at >= since) / RATE_WINDOW,
             )
 
-    def _compute(self, step: Step) -> None:
-        rows = sum(slot.end - slot.start for slot in step.slots)
-        paying = paying_lengths((slot.sequence.offer(slot.room) for slot in step.slots), rows)
-        chunks: dict[Generation, Chunk] = {}
-        for index, slot in enumerate(step.slots):
-            try:
-                chunks[slot.sequence] = slot.sequence.chunk(slot, paying.get(index, 0))
-            except Exception as error:  # noqa: BLE001
-                slot.sequence.error = _failure(error)
-        results = self._run_model(list(chunks.values()))
-        for (generation, chunk), answers in zip(chunks.items(), results, strict=True):
-            try:
-                if answers is not None:
-                    step.computed[generation] = generation.accept(chunk, answers)
-            except Exception as error:  # noqa: BLE001
-                generation.error = _failure(error)
+    # Starting a request
 
-    def _run_model(self, chunks: list[Chunk]) -> Sequence[list[Picked] | None]:
-        """The model's answers, with None for each chunk that it refuses."""
-        try:
-            return self._model.run(chunks) if chunks else []
-        except ValueError:
-            if len(chunks) == 1:
-                logger.exception("The model refused a sequence")
-                return [None]
-        # No chunk reads what another of its step writes, so each gives the same bits alone.
-        return [self._run_model([chunk])[0] for chunk in chunks]
+    def _tasks_now(self, request: Request) -> list[Task]:
+        """A request's tasks under today's options, which may not be those that it was prepared under."""
+        if request.timeline.queued is not None:
+            raise CismError("A request can be submitted only once.")
+        context = self.parts.context_length
+        if len(request.prompt) > request.params.longest_prompt(context):
+            raise ContextLengthError(
+                f"The context has shrunk to {context} tokens since the request was prepared, and its prompt "
+                f"has {len(request.prompt)}.",
+                "messages" if request.chat else "prompt",
+            )
+        return [task.within(context) for task in request.unfinished]
 
-    def _advance(self, generation: Generation, computed: int | None, now: float) -> int:
+    def _start(self, request: Request, inbox: deque[Output], now: float) -> None:
+        options, params = self.parts.options, request.params
+        private = request.private or not options.prefix_cache
+        entry = _Open(request, inbox, private, options.spec_k if params.spec_k is None else params.spec_k)
+        request.timeline.queued = now
+        self._open[request] = entry
+        self._unscheduled[request] = now + options.queue_timeout
+        salt = _salt(params.cache_salt, private)
+        for task in request.unfinished:
+            sequence = entry.sequences[task] = SequenceState(task.tokens, params.priority, salt)
+            self._owners[sequence] = entry, task
+            _state_needs(sequence, task, entry.spec_k)
+            if task.index and params.prompt_logprobs is not None:
+                entry.held.append(sequence)
+            else:
+                self.parts.scheduler.add(sequence, now)
+
+    # Before a step
+
+    def _time_out(self, now: float) -> None:
+        while self._unscheduled:
+            request, deadline = next(iter(self._unscheduled.items()))
+            if now < deadline:
+                return
+            error = QueueTimeoutError("The request waited too long in the queue. Try again later.")
+            self._end(self._open[request], "error", now, error)
+
+    def _new_step(self, shared: bool, now: float) -> Step:
+        slots, preempted = self.parts.scheduler.plan(now, shared=shared)
+        for sequence in preempted:
+            timeline = self._owners[sequence][0].request.timeline
+            if timeline.scheduled is not None:
+                timeline.preempted.append(now)
+                self._preemptions += 1
+        step = Step(slots)
+        for slot in slots:
+            entry, task = self._owners[slot.sequence]
+            if self._unscheduled.pop(entry.request, None) is not None:
+                entry.request.timeline.scheduled = now
+            step.tasks.append(task)
+            step.openings.append(Opening(slot, task.guess, entry.spec_k))
+        return step
+
+    # After a step
+
+    def _advance(self, step: Step, slot: Slot, now: float) -> int:
         """Takes one sequence past a step. Returns how many tokens it gave."""
-        request = generation.request
-        if computed is None:
-            failure = generation.error or GenerationError("The model could not run the request.")
-            self._end(request, "error", now, failure)
+        sequence = slot.sequence
+        entry, task = self._owners[sequence]
+        request, scheduler = entry.request, self.parts.scheduler
+        if sequence not in step.computed:
+            if sequence in step.failures:
+                self._end(entry, "error", now, step.failures[sequence])
             return 0
-        self._scheduler.advance(generation, computed)
-        if request in self._held and computed >= len(request.prompt) and not generation.error:
-            for other in self._held.pop(request):
-                self._scheduler.add(other, now)
+
+        computed = step.computed[sequence]
+        scheduler.advance(sequence, computed)
+        _state_needs(sequence, task, entry.spec_k)
+        if sequence in step.proposed:
+            request.usage.spec_proposed += step.proposed[sequence]
+            request.usage.spec_accepted += computed - slot.end
         try:
-            output = generation.report()
+            report = task.report(computed)
         except Exception as error:  # noqa: BLE001
-            output = generation.cut("error", _failure(error))
-        if not output:
-            return 0
-        self._deliver(generation, output, now)
-        if output.error:
-            self._end(request, "error", now, output.error)
-        return len(output.token_ids)
+            report = task.cut("error", as_failure(error))
+        if entry.held and computed >= len(request.prompt):
+            for other in entry.held:
+                scheduler.add(other, now)
+            entry.held.clear()
+        self._deliver(entry, task, report, now)
+        if report.error:
+            self._end(entry, "error", now, report.error)
+        return len(report.token_ids)
 
     def _apply_aborts(self, now: float) -> None:
         while self._aborts:
-            if (request := self._aborts.popleft()) in self._inboxes:
-                self._end(request, "abort", now)
+            if entry := self._open.get(self._aborts.popleft()):
+                self._end(entry, "abort", now)
 
-    def _end(
-        self, request: Request, reason: FinishReason, now: float, error: CismError | None = None
-    ) -> None:
-        for generation in list(request.unfinished):
-            self._deliver(generation, generation.cut(reason, error), now)
+    def _end(self, entry: _Open, reason: FinishReason, now: float, error: CismError | None = None) -> None:
+        for task in list(entry.request.unfinished):
+            self._deliver(entry, task, task.cut(reason, error), now)
 
-    def _deliver(self, generation: Generation, output: Output, now: float) -> None:
-        request = generation.request
+    def _deliver(self, entry: _Open, task: Task, report: Report, now: float) -> None:
+        """Writes a report into its request, and gives the caller an output if there is news."""
+        request = entry.request
         usage, timeline = request.usage, request.timeline
-        usage.completion_tokens += len(output.token_ids)
-        if output.token_ids and timeline.first_token in (None, now):
+        request.prompt_logprobs += report.prompt_logprobs
+        if not report.token_ids and not report.finish_reason:
+            return
+        usage.completion_tokens += len(report.token_ids)
+        if report.token_ids and timeline.first_token in (None, now):
             timeline.first_token = now
             request.first_step_tokens = usage.completion_tokens
-        if not output.index and output.completion_tokens == len(output.token_ids):  # its first output
-            usage.cached_tokens = min(generation.cached_tokens, usage.prompt_tokens)
-        if output.finish_reason:
-            request.unfinished.remove(generation)
-            if generation not in self._held.get(request, ()):
-                self._scheduler.remove(generation, keep=not request.private or bool(request.unfinished))
-            if not request.unfinished:
-                output.last = True
-                self._close(request, output.finish_reason, now)
-        self._inboxes[request].append(output)
-        if output.last:  # only now, so that a driver on another thread never finds both empty too soon
-            del self._inboxes[request]
+        is_first_output = report.completion_tokens == len(report.token_ids)
+        if is_first_output and not task.index:
+            usage.cached_tokens = min(entry.sequences[task].cached_tokens, usage.prompt_tokens)
+        if report.finish_reason:
+            self._finish(entry, task, report.finish_reason, now)
+        entry.inbox.append(
+            Output(
+                request,
+                task.index,
+                report.text,
+                report.token_ids,
+                report.logprobs,
+                usage.prompt_tokens,
+                report.completion_tokens,
+                report.finish_reason,
+                report.stop_reason,
+                report.error,
+                last=not request.unfinished,
+            )
+        )
+        if not request.unfinished:  # only now, so that a driver on another thread never finds both empty
+            del self._open[request]
 
-    def _close(self, request: Request, reason: FinishReason, now: float) -> None:
+    def _finish(self, entry: _Open, task: Task, reason: FinishReason, now: float) -> None:
+        """Frees one choice and, if it was the last, closes the books on its request."""
+        request, sequence = entry.request, entry.sequences.pop(task)
+        request.unfinished.remove(task)
+        del self._owners[sequence]
+        if sequence in entry.held:
+            entry.held.remove(sequence)
+        else:
+            keep = not entry.private or bool(request.unfinished)
+            self.parts.scheduler.remove(sequence, keep=keep)
+            self.parts.proposer.forget(sequence)
+        if request.unfinished:
+            return
         request.finish_reason = reason
         request.timeline.finished = now
-        self._held.pop(request, None)
+        self._unscheduled.pop(request, None)
         totals, usage = self._totals, request.usage
         totals.prompt_tokens += usage.prompt_tokens
         totals.completion_tokens += usage.completion_tokens
         totals.spec_proposed += usage.spec_proposed
         totals.spec_accepted += usage.spec_accepted
+
+
+def _state_needs(sequence: SequenceState, task: Task, spec_k: int | None) -> None:
+    """Tells the scheduler what the task can use in its next step."""
+    sequence.reusable = task.reusable
+    sequence.lookahead = min(task.draft_room, lookahead(task.guess, spec_k))
+
+
+def _salt(cache_salt: str | None, private: bool) -> bytes:
+    """Only requests with equal salts share blocks. The first byte keeps the three kinds apart."""
+    if private:
+        return b"p" + secrets.token_bytes(16)
+    return b"" if cache_salt is None else b"s" + cache_salt.encode(errors="surrogatepass")

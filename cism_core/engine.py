@@ -13,22 +13,27 @@ from numpy.typing import NDArray
 
 from cism_core.api.errors import CismError, ParameterError, PromptError, SettingError
 from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineKeywords, EngineOptions
-from cism_core.api.params import SamplingParams, ToolChoice
-from cism_core.cache.blocks import BlockPool
-from cism_core.core import Batch, Stats, Step
+from cism_core.api.outputs import Stats
+from cism_core.api.params import SamplingKeywords, SamplingParams, ToolChoice
+from cism_core.cache.manager import CacheManager
+from cism_core.core import Core, Parts
 from cism_core.host.machine import available_memory
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.preparation import Preparer, Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Limits, Scheduler
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.speculation.proposer import Proposer
+from cism_core.step import Step
 from cism_core.tasks.compiler import Compiler
-from cism_core.tasks.preparation import Preparer, Prompt
 from cism_core.text.chat import ChatTemplate
 from cism_core.text.tool_prompt import Tool
 from cism_core.text.tool_use import tool_use
+
+DEFAULT_NEW_TOKENS = 128
 
 Message = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a `Tool` is
 
@@ -50,7 +55,7 @@ class Engine:
         self._revision = revision
         self._compiler = Compiler(checkpoint)
         self._outbox: deque[Output] = deque()
-        self._set_up(options)
+        self._core = Core(model, self._set_up(options))
 
     @classmethod
     def from_pretrained(
@@ -88,13 +93,14 @@ class Engine:
 
     def configure(self, **options: Unpack[EngineKeywords]) -> None:
         """Changes the named `EngineOptions` of an idle engine. The prefix cache and `stats` start afresh."""
-        if self._batch.busy or self._batch.closed:
-            raise CismError("Only an open engine with no requests in progress can be configured.")
-        self._set_up(EngineOptions(**msgspec.structs.asdict(self.options) | options))
+        changes: dict[str, Any] = {**options}
+        self._core.replace_parts(
+            lambda: self._set_up(EngineOptions(**msgspec.structs.asdict(self.options) | changes))
+        )
 
     def close(self) -> None:
         """Aborts open requests, and returns the memory of the weights and the KV cache."""
-        self._batch.close()
+        self._core.close()
         self._compiler.clear()
         self.model.close()
 
@@ -106,6 +112,7 @@ class Engine:
 
     @property
     def info(self) -> EngineInfo:
+        """What is loaded, and how it is set up. It can still be read after `close`."""
         model = self.model
         return EngineInfo(
             model_id=self.model_id,
@@ -123,21 +130,24 @@ class Engine:
             kv_bytes_per_token=model.kv_bytes_per_token,
             context_length=self.context_length,
             block_size=BLOCK_SIZE,
-            num_blocks=self._num_blocks,
+            num_blocks=self._core.parts.cache.pool.size,
             max_batch_tokens=self.options.max_batch_tokens,
             prefill_chunk_tokens=self.options.prefill_chunk_tokens,
             notices=self._notices,
         )
 
     def stats(self) -> Stats:
-        return self._batch.stats()
+        """The batch and the cache now, and totals since the engine was loaded or configured."""
+        return self._core.stats()
 
     # Text
 
     def encode(self, text: str) -> list[int]:
+        """The ids of a raw prompt, with BOS if the model wants one. Special tokens in it count as such."""
         return self.tokenizer.encode(text)
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """The text of token ids. Special tokens are left out, unless `keep_special` spells them."""
         if not all(0 <= token < self.tokenizer.token_count for token in ids):
             raise PromptError(f"Token ids must be from 0 to {self.tokenizer.token_count - 1}.", "tokens")
         return self.tokenizer.decode(ids, keep_special)
@@ -148,6 +158,7 @@ class Engine:
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
+        """The ids of a conversation, rendered by the chat template up to the start of the reply."""
         return self._template.render(messages, tools=tools, variables=variables).token_ids
 
     # Generating and scoring. `more` are further fields of `SamplingParams`.
@@ -155,17 +166,19 @@ class Engine:
     def generate(
         self,
         prompt: Prompt,
-        max_new_tokens: int | None = 128,
+        max_new_tokens: int | None = DEFAULT_NEW_TOKENS,
         temperature: float | None = 0.0,
         top_p: float | None = 1.0,
         top_k: int | None = 0,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         *,
+        spec_k: int | None = None,
         cancel: threading.Event | None = None,
-        **more: Any,
+        **more: Unpack[SamplingKeywords],
     ) -> Output:
-        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, more)
+        """Continues a prompt, and returns the whole output. Setting `cancel` ends it early."""
+        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         if params.n > 1:
             raise ParameterError("generate returns one choice. For more, use generate_batch or stream.", "n")
         return self.complete([self.prepare(prompt, params)], cancel)[0]
@@ -173,7 +186,7 @@ class Engine:
     def stream(
         self,
         prompt: Prompt,
-        max_new_tokens: int | None = 128,
+        max_new_tokens: int | None = DEFAULT_NEW_TOKENS,
         temperature: float | None = 0.0,
         top_p: float | None = 1.0,
         top_k: int | None = 0,
@@ -181,28 +194,30 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         spec_k: int | None = None,
         cancel: threading.Event | None = None,
-        **more: Any,
+        **more: Unpack[SamplingKeywords],
     ) -> Generator[Output, None, None]:
-        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, more | {"spec_k": spec_k})
+        """Continues a prompt, and yields what each step adds. Closing the iterator aborts the request."""
+        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         return self.follow([self.prepare(prompt, params)], cancel)
 
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
-        max_new_tokens: int | None = 128,
+        max_new_tokens: int | None = DEFAULT_NEW_TOKENS,
         temperature: float | None = 0.0,
         top_p: float | None = 1.0,
         top_k: int | None = 0,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         *,
+        spec_k: int | None = None,
         cancel: threading.Event | None = None,
-        **more: Any,
+        **more: Unpack[SamplingKeywords],
     ) -> list[Output]:
-        """The choices of each prompt in turn. Prompt i uses `seed + i`."""
+        """Continues prompts together, and returns each one's choices in turn. Prompt i uses `seed + i`."""
         if isinstance(prompts, str):
             raise PromptError("prompts must be a list of prompts.", "prompts")
-        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, more)
+        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         return self.complete(
             [self.prepare(prompt, params.for_prompt(i)) for i, prompt in enumerate(prompts)], cancel
         )
@@ -222,6 +237,7 @@ class Engine:
     # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
 
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        """Checks and tokenizes a prompt, and compiles its structure, into a request that is ready to run."""
         return self._preparer.generation(prompt, params, grammar=self._compiler.compile(params.structure))
 
     def prepare_chat(
@@ -234,7 +250,7 @@ class Engine:
         parallel_tool_calls: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> Request:
-        """Read each choice's text with a `ReplyParser(request.chat)`."""
+        """Renders a conversation into a request. Read each choice's text with `ReplyParser(request.chat)`."""
         use = tool_use(tools, tool_choice, parallel_tool_calls)
         check = partial(self._preparer.refuse_if_huge, params=params, name="messages")
         chat = self._template.render(messages, tools if use else (), variables, check)
@@ -242,24 +258,24 @@ class Engine:
         return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat)
 
     def prepare_nll(self, text: Prompt, window: int = 128) -> list[Request]:
-        """Requests to run, and then give to `mean_nll`."""
+        """Cuts a text into requests that score it. Run them, and then give them to `mean_nll`."""
         return self._preparer.windows(text, window)
 
     def follow(
         self, requests: Sequence[Request], cancel: threading.Event | None = None
     ) -> Generator[Output, None, None]:
         """Runs requests together on the calling thread, as their outputs are read. Closing it aborts them."""
-        batch, unfinished = self._batch, set(requests)
+        core, unfinished = self._core, set(requests)
         inbox: deque[Output] = deque()
-        batch.submit(requests, inbox)
+        core.submit(requests, inbox)
         try:
             while unfinished:
                 if cancel and cancel.is_set():
                     cancel = None
                     for request in unfinished:
-                        batch.abort(request)
+                        core.abort(request)
                 if not inbox:
-                    batch.step()
+                    core.step()
                     continue
                 output = inbox.popleft()
                 if output.error:
@@ -269,7 +285,7 @@ class Engine:
                 yield output
         finally:
             for request in unfinished:
-                batch.abort(request)
+                core.abort(request)
 
     def complete(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> list[Output]:
         """Runs requests together to their ends. Returns the whole choices of each in turn."""
@@ -283,32 +299,35 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self._batch.busy or bool(self._outbox)
+        """Whether a request is open, or `commit` has outputs yet to return."""
+        return self._core.busy or bool(self._outbox)
 
     def submit(self, request: Request) -> None:
-        self._batch.submit([request], self._outbox)
+        """Queues a request, whose outputs will come from `commit`."""
+        self._core.submit([request], self._outbox)
 
     def abort(self, request: Request) -> None:
         """Ends a request within a step, if it is open. `commit` still returns its last outputs."""
-        self._batch.abort(request)
+        self._core.abort(request)
 
     def plan(self, shared: bool = False) -> Step:
-        """`shared` keeps the step short, for when another model's streams wait on the same thread."""
-        return self._batch.plan(shared)
+        """Decides the next step. `shared` keeps it short, for another model's streams on the same thread."""
+        return self._core.plan(shared)
 
     def run(self, step: Step) -> None:
-        self._batch.run(step)
+        """Runs the model for a step that `plan` gave."""
+        self._core.run(step)
 
     def commit(self, step: Step) -> list[Output]:
-        """Returns what is new for the requests that came by `submit`."""
-        self._batch.commit(step)
+        """Ends a step that has run, and returns what is new for the requests that came by `submit`."""
+        self._core.commit(step)
         return [self._outbox.popleft() for _ in range(len(self._outbox))]
 
     def _score(self, requests: Sequence[Request]) -> None:
         if any(output.finish_reason == "abort" for output in self.follow(requests)):
             raise CismError("The engine was closed before the scores were ready.")
 
-    def _set_up(self, options: EngineOptions) -> None:
+    def _set_up(self, options: EngineOptions) -> Parts:
         checkpoint, architecture = self._checkpoint, self._checkpoint.architecture
         template = ChatTemplate(options.chat_template or checkpoint.chat_template, self.tokenizer)
         wanted = options.context_length or architecture.max_context
@@ -321,7 +340,7 @@ class Engine:
             raise SettingError(f"kv_cache_mb must be at least {block_bytes / 2**20:.3g}, to hold one block.")
         self.model.allocate_kv(num_blocks)
 
-        self.options, self._template, self._num_blocks = options, template, num_blocks
+        self.options, self._template = options, template
         self.context_length = min(wanted, num_blocks * BLOCK_SIZE)
         self._notices = checkpoint.notices
         if self.context_length < wanted:
@@ -334,24 +353,30 @@ class Engine:
             options.max_batch_tokens,
             options.prefill_chunk_tokens,
             options.max_wait,
-            options.queue_timeout,
         )
-        self._preparer = Preparer(checkpoint, options, self.context_length)
-        self._batch = Batch(self.model, Scheduler(BlockPool(num_blocks), limits, _first_pacer(architecture)))
+        self._preparer = Preparer(checkpoint, self.context_length)
+        cache = CacheManager(num_blocks)
+        scheduler = Scheduler(cache, limits, _first_pacer(architecture))
+        return Parts(options, self.context_length, cache, scheduler, Proposer())
 
 
 def _params(
-    max_tokens: int | None,
+    max_new_tokens: int | None,
     temperature: float | None,
     top_p: float | None,
     top_k: int | None,
     seed: int | None,
     stop: str | Sequence[str] | None,
-    more: Mapping[str, Any],
+    spec_k: int | None,
+    more: SamplingKeywords,
 ) -> SamplingParams:
+    max_tokens = more.get("max_tokens", max_new_tokens)
+    if max_new_tokens not in (DEFAULT_NEW_TOKENS, max_tokens):
+        raise ParameterError("max_tokens is another name for max_new_tokens: give only one.", "max_tokens")
+    fields: SamplingKeywords = {**more, "max_tokens": max_tokens}
     stop = [stop] if isinstance(stop, str) else stop or ()
     return SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, **more
+        temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, spec_k=spec_k, **fields
     )
 
 

@@ -3,47 +3,21 @@
 import time
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from cism_core.api.errors import CismError
+from cism_core.api.outputs import FinishReason, Timeline, Timings, TokenLogprob, Usage
 from cism_core.api.params import SamplingParams
-from cism_core.scheduling.sequence import Timeline
+from cism_core.tasks.task import Task
 from cism_core.text.chat import ChatPrompt
-
-if TYPE_CHECKING:
-    from cism_core.tasks.decode import Generation
-
-FinishReason = Literal["stop", "length", "abort", "error"]
-
-
-class TokenLogprob(msgspec.Struct, frozen=True):
-    token: int
-    logprob: float
-    top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
-
-
-class Usage(msgspec.Struct):
-    """Token counts so far. The prompt counts once; the rest are summed over the choices."""
-
-    prompt_tokens: int
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    spec_proposed: int = 0
-    spec_accepted: int = 0
-
-
-class Timings(msgspec.Struct, frozen=True):
-    queue_ms: float
-    prefill_ms: float
-    decode_ms: float
-    tokens_per_second: float  # after the first step that gave any
-    preemptions: int
 
 
 class Request:
-    """One prompt and its `params.n` choices. `Engine.prepare` makes it; it can be submitted once."""
+    """One prompt and its `params.n` choices. `Engine.prepare` makes it; it can be submitted once.
+
+    After it is made, only the engine's `Core` writes to it.
+    """
 
     def __init__(
         self,
@@ -52,6 +26,7 @@ class Request:
         chat: ChatPrompt | None = None,
         *,
         private: bool = False,
+        tasks: Sequence[Task] = (),
     ) -> None:
         self.prompt = prompt
         self.params = params
@@ -63,7 +38,7 @@ class Request:
         # One for each token of the prompt, if asked for. Nothing predicts the first, so it has None.
         self.prompt_logprobs: list[TokenLogprob | None] = [] if params.prompt_logprobs is None else [None]
         self.first_step_tokens = 0  # those that came at `timeline.first_token`
-        self.unfinished: list[Generation] = []
+        self.unfinished = list(tasks)  # one for each choice that has not ended
 
     @property
     def timings(self) -> Timings:

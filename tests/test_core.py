@@ -3,6 +3,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -16,6 +17,7 @@ from cism_core import (
     Regex,
     SamplingParams,
     SettingError,
+    core,
     join_outputs,
 )
 
@@ -198,6 +200,20 @@ def test_a_request_that_waits_too_long_gets_an_error(load):
     engine = load(queue_timeout=1e-9)
     with pytest.raises(QueueTimeoutError):
         engine.generate("a")
+
+
+def test_only_a_request_that_never_started_times_out(load, monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(core, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    engine = load(max_batch=1, queue_timeout=5)
+    displaced = submit(engine, "a", msgspec.structs.replace(LONG, n=2))  # its second choice waits too
+    step(engine)
+    urgent = submit(engine, "b", msgspec.structs.replace(LONG, priority=Priority.HIGH))
+    unlucky = submit(engine, "c")
+    step(engine)
+    clock.now += 5
+    ends = [(output.request, output.finish_reason) for output in drain(engine) if output.last]
+    assert ends == [(unlucky, "error"), (urgent, "length"), (displaced, "length")]
 
 
 def test_a_request_that_the_model_refuses_fails_alone(engine):

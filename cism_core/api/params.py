@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -20,6 +20,8 @@ MAX_TOOLS = 128
 
 
 class Priority(IntEnum):
+    """Who goes first, and who may preempt whom."""
+
     BACKGROUND = 0
     NORMAL = 1
     HIGH = 2
@@ -86,7 +88,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
 
-    logprobs: int | None = None  # how many leaders to report beside each token; None reports nothing
+    logprobs: int | None = None  # how many top logprobs to report beside each token; None reports nothing
     prompt_logprobs: int | None = None  # the same for the prompt
 
     truncate_prompt_tokens: int | None = None  # keep this many of the last; -1 keeps as many as fit
@@ -132,11 +134,36 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100)
 
+    def longest_prompt(self, context_length: int) -> int:
+        """The most tokens that a prompt may have. A reply needs room for one at least."""
+        return context_length if self.max_tokens == 0 else context_length - 1
+
     def for_prompt(self, index: int) -> "SamplingParams":
         """The parameters for one prompt of several: it adds its index to the seed."""
         if self.seed is None or self.seed < 0:
             return self
         return msgspec.structs.replace(self, seed=(self.seed + index) % 2**64)
+
+
+class SamplingKeywords(TypedDict, total=False):
+    """The fields of `SamplingParams` that `Engine.generate` and its kin do not name as arguments."""
+
+    max_tokens: int | None  # another name for `max_new_tokens`
+    min_tokens: int
+    n: int
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    structure: Structure | None
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
+    truncate_prompt_tokens: int | None
+    priority: int
+    cache_salt: str | None
 
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:

@@ -1,51 +1,12 @@
 """Guesses the next tokens by finding the latest ones earlier in the sequence."""
 
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Sequence
 
 LONGEST_KEY = 3  # tokens
 # The chance that a guess is right, by how many tokens before it match. Each sequence learns its own.
 PRIOR_CHANCE = (0.0, 0.1, 0.25, 0.4, 0.55, 0.65, 0.75, 0.8, 0.9)
 LEARNING_RATE = 1 / 12
-
-# What rows cost, where a step of one row costs 1. Those in the first tile hide behind reading the weights.
-TILE_ROWS = 8
-ROW_COST = 0.06
-TILE_COST = 0.35
-GOOD_CHANCE = 0.5  # about what it takes for a sequence to gain from a second tile
-
-
-def paying_lengths(chances: Iterable[Sequence[float]], rows: int) -> dict[int, int]:
-    """How much of each draft to check, by its index, in a step that has `rows` anyway.
-
-    `chances` has, for each token of each draft, the chance that it will be kept. They never rise.
-    The aim is the least mean wait for a token, and drafts start a new tile only if every sequence has
-    a good one. Aiming at throughput would slow a whole crowd for the sake of the streams that loop.
-    """
-    savings = []  # in steps a token, for the owner
-    most = None
-    for owner, draft in enumerate(chances):
-        if not (draft and draft[0] >= GOOD_CHANCE) and not (most := -rows % TILE_ROWS):
-            return {}  # without the cost of looking up the other drafts
-        expected = 1.0
-        for chance in draft:
-            savings.append((1 / expected - 1 / (expected + chance), owner))
-            expected += chance
-    if not savings:
-        return {}
-    savings.sort(reverse=True)
-
-    steps, least_wait, best_count = float(rows), rows * _cost(rows), 0
-    for count, (saving, _) in enumerate(savings[:most], 1):
-        steps -= saving
-        if (wait := steps * _cost(rows + count)) < least_wait:
-            least_wait, best_count = wait, count
-    return Counter(owner for _, owner in savings[:best_count])
-
-
-def _cost(rows: int) -> float:
-    return 1 + (rows - 1) * ROW_COST + (rows - 1) // TILE_ROWS * TILE_COST
+LEAST_CHANCE = 0.06  # below this, a token never repays its row
 
 
 class PromptLookup:
@@ -77,7 +38,7 @@ class PromptLookup:
         chances, reached = [], 1.0
         for match in range(self._match, self._match + room):
             reached *= self._chance[min(match, len(PRIOR_CHANCE) - 1)]
-            if reached <= ROW_COST:
+            if reached <= LEAST_CHANCE:
                 break
             chances.append(reached)
         return chances

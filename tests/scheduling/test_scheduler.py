@@ -2,14 +2,15 @@
 
 import itertools
 import random
+from array import array
 from collections import Counter
 
 import pytest
 
-from cism_core.cache.blocks import BlockPool
+from cism_core.cache.manager import CacheManager
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Limits, Scheduler
-from cism_core.scheduling.sequence import SequenceState, Timeline
+from cism_core.scheduling.sequence import SequenceState
 from cism_core.spec.chunks import BLOCK_SIZE
 
 
@@ -17,14 +18,15 @@ class Counting(SequenceState):
     """Ends once it has grown by `wanted` tokens."""
 
     def __init__(self, tokens, wanted, priority, salt):
-        super().__init__(tokens, Timeline(), priority, salt)
-        self.salt, self.limit = salt, len(self.tokens) + wanted
+        super().__init__(array("i", tokens), priority, salt)
+        self.limit = len(self.tokens) + wanted
+        self.preempted = []  # at what times
 
     def cells(self, end):
         return list(itertools.accumulate(self.tokens[:end], lambda *pair: hash(pair), initial=self.salt))[1:]
 
     def address(self, position):
-        return self.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
+        return self.lease.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
 class World:
@@ -32,8 +34,9 @@ class World:
         self.limits = Limits(
             **{"max_batch": 8, "max_batch_tokens": 1024, "prefill_chunk_tokens": 512} | limits
         )
-        self.pool = BlockPool(blocks)
-        self.scheduler = Scheduler(self.pool, self.limits, Pacer(seconds_per_token, crossover=1000))
+        cache = CacheManager(blocks)
+        self.pool = cache.pool
+        self.scheduler = Scheduler(cache, self.limits, Pacer(seconds_per_token, crossover=1000))
         self.now, self.kv, self.ended, self.tokens_computed = 0.0, {}, [], 0
 
     def add(self, tokens, wanted=1, priority=1, salt=b""):
@@ -47,15 +50,17 @@ class World:
 
     def step(self, shared=False):
         self.now += 1
-        for sequence in self.scheduler.expired(self.now):
-            self.end(sequence, "timeout")
-        slots = self.scheduler.plan(self.now, shared=shared)
+        slots, preempted = self.scheduler.plan(self.now, shared=shared)
+        for sequence in preempted:
+            sequence.preempted.append(self.now)
         assert len(slots) <= self.limits.max_batch
         assert sum(slot.end - slot.start + slot.room for slot in slots) <= self.limits.max_batch_tokens
         assert all(0 < slot.end - slot.start <= self.limits.prefill_chunk_tokens for slot in slots)
-        holders = Counter(block for sequence in self.scheduler.running for block in sequence.block_table)
+        holders = Counter(
+            block for sequence in self.scheduler.running for block in sequence.lease.block_table
+        )
         for slot in slots:
-            written = slot.sequence.block_table[slot.start // BLOCK_SIZE :]
+            written = slot.sequence.lease.block_table[slot.start // BLOCK_SIZE :]
             assert all(holders[block] == 1 for block in written)
         for slot in slots:
             self._compute(slot)
@@ -78,15 +83,14 @@ class World:
             self.end(sequence, "done")
 
     def check_blocks(self):
-        held = {block for sequence in self.scheduler.running for block in sequence.block_table}
+        held = {block for sequence in self.scheduler.running for block in sequence.lease.block_table}
         assert self.pool.used == len(held)
         assert self.pool.used + self.pool.available == self.pool.size
-        assert not any(sequence.block_table for sequence in self.scheduler.waiting)
+        assert not any(sequence.lease.block_table for sequence in self.scheduler.waiting)
 
     def drain(self):
         while self.scheduler.running or self.scheduler.waiting:
-            ended = len(self.ended)
-            assert self.step() or len(self.ended) > ended, "a step made no progress"
+            assert self.step(), "a step made no progress"
         return [sequence for sequence, _ in self.ended]
 
 
@@ -104,7 +108,6 @@ def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_bloc
             max_batch_tokens=rng.choice([3, 24, 200]),
             prefill_chunk_tokens=rng.choice([5, 16, 200]),
             max_wait=rng.choice([4, 1000]),
-            queue_timeout=rng.choice([30, 1000]),
         )
         added = []
         for _ in range(100):
@@ -121,8 +124,8 @@ def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_bloc
         assert Counter(world.drain()) == Counter(added), seed
         assert sorted(world.pool.allocate() for _ in range(world.pool.size)) == list(range(world.pool.size))
         seen.update(reason for _, reason in world.ended)
-        seen.update(preempted=world.scheduler.preemptions, hit=world.scheduler.prefix_hits)
-    assert min(seen[event] for event in ("done", "abort", "timeout", "preempted", "hit")) > 50
+        seen.update(preempted=sum(len(s.preempted) for s in added), hit=world.scheduler.prefix_hits)
+    assert min(seen[event] for event in ("done", "abort", "preempted", "hit")) > 50
 
 
 def test_a_later_prompt_reuses_an_earlier_prompt_and_its_output():
@@ -173,14 +176,14 @@ def test_a_higher_priority_displaces_the_lowest_and_newest(limit):
     world.add([1], priority=0)
     urgent = world.add([1], priority=2)
     assert urgent in [slot.sequence for slot in world.step()]
-    assert [sequence.timeline.preempted for sequence in running] == [[], [2], []]
+    assert [sequence.preempted for sequence in running] == [[], [2], []]
 
 
 def test_when_blocks_run_out_the_newest_gives_way_and_finding_its_own_work_is_no_hit():
     world = World(blocks=5)
     old, new = world.add(prompt(30), wanted=10), world.add(prompt(30, 500), wanted=10)
     assert world.drain() == [old, new]
-    assert (len(old.timeline.preempted), len(new.timeline.preempted), new.cached_tokens) == (0, 1, 0)
+    assert (len(old.preempted), len(new.preempted), new.cached_tokens) == (0, 1, 0)
     assert world.tokens_computed == 2 * 39
 
 
@@ -199,30 +202,21 @@ def test_waiting_raises_a_request_past_endless_urgent_ones(max_wait, served):
         world.add([2], priority=3)
         world.step()
     assert ((patient, "done") in world.ended) == served
-    assert not patient.timeline.preempted
+    assert not patient.preempted
 
 
 def test_a_request_that_has_risen_does_not_stall_a_stream():
     world = World(max_batch=1, max_wait=2)
     stream, waiter = world.add([1], wanted=20), world.add([2])
     assert world.drain() == [stream, waiter]
-    assert not stream.timeline.preempted
-
-
-def test_only_a_request_that_never_started_times_out():
-    world = World(max_batch=1, queue_timeout=5)
-    displaced = world.add([1], wanted=3)
-    world.step()
-    urgent, unlucky = world.add([2], wanted=20, priority=2), world.add([3])
-    world.drain()
-    assert world.ended == [(unlucky, "timeout"), (urgent, "done"), (displaced, "done")]
+    assert not stream.preempted
 
 
 def prefill(world, speed, shared=False):
     """Each step of a long prompt, where attention costs half as much again as the pacer thinks."""
     long, steps = world.add(prompt(4000, 9000)), []
-    while long.computed < 4000:
-        slots = world.scheduler.plan(0, shared=shared)
+    while long.lease.computed < 4000:
+        slots = world.scheduler.plan(0, shared=shared).slots
         seconds = sum(
             (1 + position / 650) * speed for slot in slots for position in range(slot.start, slot.end)
         )

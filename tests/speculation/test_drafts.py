@@ -3,7 +3,8 @@ from array import array
 
 import pytest
 
-from cism_core.speculation.lookup import PromptLookup, paying_lengths
+from cism_core.speculation.lookup import PromptLookup
+from cism_core.speculation.worth import lengths_worth_checking
 
 
 @pytest.mark.parametrize(
@@ -29,8 +30,7 @@ def test_the_draft_is_what_followed_the_last_time(tokens, draft):
     ],
 )
 def test_the_likeliest_tokens_are_checked_while_they_pay(chances, lengths):
-    paying = paying_lengths(chances, rows=len(chances))
-    assert [paying.get(index, 0) for index in range(len(chances))] == lengths
+    assert lengths_worth_checking(chances, rows=len(chances)) == lengths
 
 
 def replay(prompt, output, step_rows):
@@ -40,7 +40,7 @@ def replay(prompt, output, step_rows):
     while len(tokens) < len(whole):
         room = min(16, len(whole) - len(tokens) - 1)
         draft = lookup.draft(
-            paying_lengths([lookup.chances(room)], step_rows).get(0, 0) if step_rows else room
+            lengths_worth_checking([lookup.chances(room)], step_rows)[0] if step_rows else room
         )
         for guess in [*draft, None]:
             tokens.append(whole[len(tokens)])

@@ -3,19 +3,21 @@
 import operator
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.errors import ContextLengthError, ParameterError, PromptError
-from cism_core.api.options import EngineOptions
 from cism_core.api.params import SamplingParams
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.request import Request
 from cism_core.spec.chunks import Sampler
 from cism_core.tasks.constraint import CompiledGrammar, Constraint
-from cism_core.tasks.decode import Generation, LogitsReader
+from cism_core.tasks.decode import Decode, Goal
+from cism_core.tasks.score import Score
+from cism_core.tasks.task import Task
 from cism_core.tasks.transcript import Transcript
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.decoding import Decoder
@@ -29,11 +31,10 @@ Prompt = str | Sequence[int]
 
 
 class Preparer:
-    """Safe to share between threads."""
+    """Makes requests for one model and context length. Safe to share between threads."""
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, context_length: int) -> None:
         self._checkpoint = checkpoint
-        self._options = options
         self._context_length = context_length
 
     def generation(
@@ -45,36 +46,27 @@ class Preparer:
         chat: ChatPrompt | None = None,
         private: bool = False,
     ) -> Request:
+        """A request that continues the prompt or, with `max_tokens` 0, only reads it."""
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         ids = self._prompt_ids(prompt, params, "messages" if chat else "prompt")
-        request = Request(ids, params, chat, private=private or not self._options.prefix_cache)
-        room = self._context_length - len(ids)
-        limit = len(ids) + (room if params.max_tokens is None else min(params.max_tokens, room))
-        salt, stops = _salt(request), StopStrings(params.stop)
-        request.unfinished = [
-            Generation(
-                request,
-                sampler,
-                self._transcript(request, stops),
-                salt=salt,
-                limit=limit,
-                spec_k=self._options.spec_k if params.spec_k is None else params.spec_k,
-                constraint=Constraint(grammar) if grammar else None,
-            )
-            for sampler in self._samplers(params, len(ids))
-        ]
-        return request
+        tasks: list[Task]
+        if params.max_tokens == 0 and grammar is None:
+            tasks = [Score(ids, params, index) for index in range(params.n)]
+        else:
+            new_transcript = partial(self._transcript, ids, params, StopStrings(params.stop))
+            goal = Goal(ids, params, new_transcript, partial(Constraint, grammar) if grammar else None)
+            samplers = self._samplers(params, len(ids))
+            tasks = [Decode(goal, sampler, self._context_length) for sampler in samplers]
+        return Request(ids, params, chat, private=private, tasks=tasks)
 
     def logits(self, prompt: Prompt, all_positions: bool) -> tuple[Request, NDArray[np.float32]]:
         """A request, and the rows that it fills as it runs."""
         params = SamplingParams(max_tokens=0)
-        request = Request(self._prompt_ids(prompt, params, "prompt"), params, private=True)
-        shape = len(request.prompt) if all_positions else 1, self._checkpoint.architecture.vocab_size
+        ids = self._prompt_ids(prompt, params, "prompt")
+        shape = len(ids) if all_positions else 1, self._checkpoint.architecture.vocab_size
         rows = np.empty(shape, np.float32)
-        transcript = self._transcript(request, StopStrings(()))
-        request.unfinished = [LogitsReader(request, transcript, _salt(request), rows)]
-        return request, rows
+        return Request(ids, params, private=True, tasks=[Score(ids, params, logits=rows)]), rows
 
     def windows(self, text: Prompt, window: int) -> list[Request]:
         """Requests that score all tokens but the first, once each: their windows overlap by one."""
@@ -107,7 +99,7 @@ class Preparer:
         )
 
     def _prompt_ids(self, prompt: Prompt, params: SamplingParams, name: str) -> list[int]:
-        checkpoint, context = self._checkpoint, self._context_length
+        checkpoint = self._checkpoint
         if isinstance(prompt, str):
             self.refuse_if_huge(prompt, params, name)
             prompt = checkpoint.tokenizer.encode(prompt)
@@ -116,7 +108,7 @@ class Preparer:
         if not len(prompt):
             raise PromptError("The prompt is empty.", name)
 
-        most = context if params.max_tokens == 0 else context - 1
+        most = params.longest_prompt(self._context_length)
         if (keep := params.truncate_prompt_tokens) is not None:
             prompt = prompt[-(keep if keep > 0 else max(most, 1)) :]
         if len(prompt) > most:
@@ -159,14 +151,6 @@ class Preparer:
                 logit_bias=tuple(params.logit_bias.items()),
             )
 
-    def _transcript(self, request: Request, stops: StopStrings) -> Transcript:
-        decoder = Decoder(self._checkpoint.tokenizer, request.prompt)
-        return Transcript(request.params, decoder, StopScanner(stops), self._checkpoint.eos_ids)
-
-
-def _salt(request: Request) -> bytes:
-    """Only requests with equal salts share blocks. The first byte keeps the three kinds apart."""
-    if request.private:
-        return b"p" + secrets.token_bytes(16)
-    salt = request.params.cache_salt
-    return b"" if salt is None else b"s" + salt.encode(errors="surrogatepass")
+    def _transcript(self, prompt: list[int], params: SamplingParams, stops: StopStrings) -> Transcript:
+        decoder = Decoder(self._checkpoint.tokenizer, prompt)
+        return Transcript(params, decoder, StopScanner(stops), self._checkpoint.eos_ids)

@@ -1,0 +1,97 @@
+"""One step: drafts, then the tasks' readouts, the model, and the tasks again."""
+
+import logging
+import threading
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cism_core.api.errors import GenerationError
+from cism_core.runtime.model import Model
+from cism_core.scheduling.scheduler import Slot
+from cism_core.scheduling.sequence import SequenceState
+from cism_core.spec.chunks import Chunk, Picked
+from cism_core.speculation.proposer import Opening, Proposer
+from cism_core.tasks.task import Ask, Task
+
+logger = logging.getLogger("cism")
+
+
+@dataclass(slots=True)
+class Step:
+    """What `Engine.plan` gives, to pass to `run` and then to `commit`. Its fields are the engine's own.
+
+    Once it has run, each slot's sequence is in `computed` or in `failures`; or in neither, if the step was
+    interrupted before anything came of it.
+    """
+
+    slots: list[Slot]
+    computed: dict[SequenceState, int] = field(default_factory=dict)  # how many of its tokens now are
+    seconds: float | None = None  # None until it has run
+    running: threading.Lock = field(default_factory=threading.Lock)
+    tasks: list[Task] = field(default_factory=list)  # one for each slot, as is the next
+    openings: list[Opening] = field(default_factory=list)
+    proposed: dict[SequenceState, int] = field(default_factory=dict)  # draft tokens from the proposer
+    failures: dict[SequenceState, GenerationError] = field(default_factory=dict)
+
+
+def run_step(step: Step, model: Model, proposer: Proposer) -> None:
+    """Runs a step, unless it has run. A second thread waits for the first."""
+    with step.running:
+        if step.seconds is None:
+            began = time.perf_counter()
+            try:
+                _compute(step, model, proposer)
+            finally:  # even after an interrupt, the step must be able to end
+                step.seconds = time.perf_counter() - began
+
+
+def as_failure(error: Exception) -> GenerationError:
+    """What to tell the one request that an exception ends. Even a bug must cost the others nothing."""
+    if isinstance(error, GenerationError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return GenerationError("The request failed inside the engine. The log has the cause.")
+
+
+def _compute(step: Step, model: Model, proposer: Proposer) -> None:
+    asked: list[tuple[Slot, Task, Ask]] = []
+    for slot, task, draft in zip(step.slots, step.tasks, proposer.propose(step.openings), strict=True):
+        try:
+            ask = task.ask(slot.end, draft)
+        except Exception as error:  # noqa: BLE001
+            step.failures[slot.sequence] = as_failure(error)
+        else:
+            asked.append((slot, task, ask))
+            if ask.draft and not task.guess:
+                step.proposed[slot.sequence] = len(ask.draft)
+
+    results = _run_model(model, [_chunk(slot, ask) for slot, _, ask in asked])
+    for (slot, task, ask), readings in zip(asked, results, strict=True):
+        try:
+            if readings is None:
+                raise GenerationError("The model could not run the request.")
+            step.computed[slot.sequence] = slot.end + task.accept(ask, readings)
+        except Exception as error:  # noqa: BLE001
+            step.failures[slot.sequence] = as_failure(error)
+
+
+def _chunk(slot: Slot, ask: Ask) -> Chunk:
+    """A draft goes on a copy, so that a sequence's own tokens are always certain."""
+    sequence = slot.sequence
+    tokens = sequence.tokens + array("i", ask.draft) if ask.draft else sequence.tokens
+    end = slot.end + len(ask.draft)
+    return Chunk(tokens, slot.start, end, sequence.lease.block_table, ask.readouts, ask.sampler)
+
+
+def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Picked] | None]:
+    """The model's answers, with None for each chunk that it refuses."""
+    try:
+        return model.run(chunks) if chunks else []
+    except ValueError:
+        if len(chunks) == 1:
+            logger.exception("The model refused a sequence")
+            return [None]
+    # No chunk reads what another of its step writes, so each gives the same bits alone.
+    return [_run_model(model, [chunk])[0] for chunk in chunks]

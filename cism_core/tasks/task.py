@@ -1,0 +1,69 @@
+"""What the step loop needs of every kind of task."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+
+from cism_core.api.errors import CismError
+from cism_core.api.outputs import FinishReason, TokenLogprob
+from cism_core.spec.chunks import Pick, Picked, Sampler
+
+
+class Ask(msgspec.Struct):
+    """What a task wants of a step, beyond computing its tokens."""
+
+    readouts: Sequence[Pick]
+    draft: Sequence[int] = ()  # tokens to check after the known ones
+    sampler: Sampler = Sampler()
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """What is new since a task's last report."""
+
+    text: str = ""
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`, if asked for
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    completion_tokens: int = 0  # in all its reports
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    error: CismError | None = None
+
+
+class Task(Protocol):
+    """The purpose of one sequence. It knows nothing of its request, the scheduler or the cache.
+
+    Each step calls `ask` and `accept` on the engine thread, either side of the model, and then `report`.
+    """
+
+    index: int  # which of its request's choices it is
+    tokens: "array[int]"  # those that are certain; it only ever appends
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens it reads nothing more out from, so that the cache may supply them."""
+
+    @property
+    def draft_room(self) -> int:
+        """The most draft tokens that it could check after `tokens`."""
+
+    @property
+    def guess(self) -> Sequence[int]:
+        """A draft of its own, which is surer than any that a proposer has."""
+
+    def within(self, context_length: int) -> "Task":
+        """This task, which has not begun, as it is in a context that its prompt fits in."""
+
+    def ask(self, end: int, draft: Sequence[int]) -> Ask:
+        """What to read out of a chunk that computes `tokens` up to `end`, and may then check `draft`."""
+
+    def accept(self, ask: Ask, readings: Sequence[Picked]) -> int:
+        """Takes the model's answers. Returns how many tokens of the draft were right."""
+
+    def report(self, computed: int) -> Report:
+        """What is new, now that `tokens[:computed]` have been computed."""
+
+    def cut(self, reason: FinishReason, error: CismError | None) -> Report:
+        """The last report of a task that is ended from outside."""
