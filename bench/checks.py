@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, closing
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -23,6 +23,7 @@ from bench import servers, texts
 from bench.client import CHAT, COMPLETIONS, BenchError, Json
 from bench.limits import BODY_LIMIT, past_limits
 from bench.race import in_turns
+from bench.rows import ROW_COUNTS, step_seconds
 from bench.servers import Server
 from bench.workloads import SAMPLED, completion, counted, crowd, decode, random_prompt, warm_up
 from cism_core import Engine, estimate_memory, open_checkpoint
@@ -52,10 +53,17 @@ class Subject(msgspec.Struct):
     precision: str
     threads: int
     rounds: int
+    settings: dict[str, Any]  # further keywords of `Engine.from_pretrained`
 
     def another(self, *options: object, **variables: str) -> AbstractContextManager[Server]:
-        same = ("--precision", self.precision, "--threads", self.threads)
+        same = servers.flags(precision=self.precision, threads=self.threads, **self.settings)
         return servers.cism(self.model, *same, *options, **variables)
+
+    def engine(self) -> Engine:
+        """The same model in this process, with no prefix cache."""
+        return Engine.from_pretrained(
+            self.model, self.precision, threads=self.threads, prefix_cache=False, **self.settings
+        )
 
 
 def kept(
@@ -113,12 +121,20 @@ def library(subject: Subject) -> Iterator[Figure]:
         first_token = seconds(1)
         return 127 / (seconds(128) - first_token)
 
-    with Engine.from_pretrained(
-        subject.model, subject.precision, threads=subject.threads, prefix_cache=False
-    ) as engine:
+    with subject.engine() as engine:
         engine.generate(random_prompt(8, "warm"), max_new_tokens=3)
         over_http, direct = partial(decode, subject.server), partial(in_process, engine)
         yield kept("decode: HTTP, against Engine.generate", over_http, direct, 3 * subject.rounds, 93)
+
+
+def rows(subject: Subject) -> Iterator[Figure]:
+    with subject.engine() as engine:
+        rounds = [step_seconds(engine) for _ in range(subject.rounds)]
+    for count in ROW_COUNTS:
+        seconds = statistics.median(sample for samples in rounds for sample in samples[count])
+        yield Figure(f"a step with rows: {count}", 1000 * seconds, "ms")
+    ratios = [statistics.median(samples[4]) / statistics.median(samples[1]) for samples in rounds]
+    yield Figure("a step of four rows, against one", statistics.median(ratios), "x", "at most", 1.25)
 
 
 def contention(subject: Subject) -> Iterator[Figure]:
@@ -285,6 +301,7 @@ CHECKS = {
         speculation,
         logprobs,
         library,
+        rows,
         contention,
         startup,
         quantising,

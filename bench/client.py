@@ -59,8 +59,11 @@ def summarise(messages: list[Json], early_tokens: int, first_token: float, secon
 
 
 class Client:
-    def __init__(self, port: int) -> None:
+    """Talks to one server. `overrides` replace fields of each request for a completion."""
+
+    def __init__(self, port: int, overrides: Json | None = None) -> None:
         self.port = port
+        self._overrides = overrides or {}
 
     @contextmanager
     def send(
@@ -86,16 +89,14 @@ class Client:
 
     def complete(self, path: str, body: Json) -> Reply:
         start = time.perf_counter()
-        message = self.call(path, body)
+        message = self.call(path, body | self._overrides)
         seconds = time.perf_counter() - start
         return summarise([message], message["usage"]["completion_tokens"], seconds, seconds)
 
     def stream(self, path: str, body: Json) -> Reply:
+        body = body | self._overrides | {"stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
-        with self.send(path, body | {"stream": True, "stream_options": {"include_usage": True}}) as (
-            response,
-            sock,
-        ):
+        with self.send(path, body) as (response, sock):
             require_success(response)
             messages = []
             for message in events(response):

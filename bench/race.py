@@ -31,6 +31,14 @@ class Result(msgspec.Struct):
     base_ratio: float | None  # above 1 when the checkout is ahead
 
 
+class Peer(msgspec.Struct, frozen=True):
+    """How to start llama.cpp."""
+
+    binary: Path
+    model: Path
+    flash_attention: list[str]  # the settings to try, each in a process of its own
+
+
 def in_turns(entrants: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
     """Runs each once a round, and rotates who goes first. The rounds count down to 0."""
     names = list(entrants)
@@ -62,14 +70,21 @@ def compare(name: str, unit: str, samples: dict[str, list[float]], lower_is_bett
     return result
 
 
+def by_round(rates: list[float], turns: int) -> list[float]:
+    """Each round's rate over all its turns: their tokens over their time."""
+    return [statistics.harmonic_mean(rates[start : start + turns]) for start in range(0, len(rates), turns)]
+
+
 def run_workload(name: str, clients: Mapping[str, Client], rounds: int) -> list[Result]:
     workload = WORKLOADS[name]
     print(f"  {name}", file=sys.stderr, flush=True)
-    samples = in_turns({entrant: partial(workload.run, c) for entrant, c in clients.items()}, rounds)
+    entrants = {entrant: partial(workload.run, client) for entrant, client in clients.items()}
+    samples = in_turns(entrants, rounds * workload.turns)
     results = []
     for index, unit in enumerate(workload.units):
         figure = {
-            entrant: [v[index] if isinstance(v, tuple) else v for v in vs] for entrant, vs in samples.items()
+            entrant: by_round([v[index] if isinstance(v, tuple) else v for v in values], workload.turns)
+            for entrant, values in samples.items()
         }
         results.append(compare(name, unit, figure, workload.lower_is_better))
     return results
@@ -82,9 +97,9 @@ def peer_options(workload: Workload) -> tuple[object, ...]:
 
 
 def race(
-    builds: Mapping[str, Client], peer: tuple[Path, Path] | None, names: list[str], threads: int, rounds: int
+    builds: Mapping[str, Client], peer: Peer | None, names: list[str], threads: int, rounds: int
 ) -> list[Result]:
-    """Races `builds`, which are `OURS` and perhaps `BASE`, and `peer`, which is a binary and its model.
+    """Races `builds`, which are `OURS` and perhaps `BASE`, and the peer.
 
     Workloads that need the same slots share the peer's processes.
     """
@@ -94,8 +109,9 @@ def race(
         with ExitStack() as stack:
             clients = dict(builds)
             if peer:
-                for attention in ("on", "off"):
-                    server = servers.llama(*peer, "--threads", threads, "--flash-attn", attention, *options)
+                for attention in peer.flash_attention:
+                    flags = ("--threads", threads, "--flash-attn", attention, *options)
+                    server = servers.llama(peer.binary, peer.model, *flags)
                     clients[f"flash attention {attention}"] = stack.enter_context(server)
             for client in clients.values():
                 warm_up(client, WORKLOADS[batch[0]].streams)

@@ -71,6 +71,11 @@ def launch(command: Sequence[object], port: int, ready_path: str, **variables: s
             process.kill()
 
 
+def flags(**settings: object) -> list[object]:
+    """Keywords of `Engine.from_pretrained` as options of `cism serve`."""
+    return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), value)]
+
+
 def cism(model: str, *options: object, **variables: str) -> AbstractContextManager[Server]:
     return cism_from([sys.executable], model, *options, **variables)
 

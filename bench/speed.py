@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -14,13 +15,14 @@ from bench import peer, servers
 from bench.base import Base, find_base
 from bench.checks import CHECKS, Figure, Subject
 from bench.client import BenchError, Client
-from bench.race import BASE, OURS, Result, race
+from bench.race import BASE, OURS, Peer, Result, race
 from bench.servers import Server
 from bench.table import table
 from bench.workloads import WORKLOADS, warm_up
 from cism_core import PRECISIONS, CismError, Engine, EngineInfo, default_threads, read_bandwidth
 
-GROUPS = {"races": list(WORKLOADS), "checks": list(CHECKS)}
+LONG = ["prefill6k", "decode6k"]
+GROUPS = {"races": [name for name in WORKLOADS if name not in LONG], "long": LONG, "checks": list(CHECKS)}
 MB = 2**20
 
 
@@ -41,6 +43,8 @@ class Report(msgspec.Struct):
     rounds: int
     peer_features: str | None
     base: str | None  # a commit
+    kernel: str
+    speculation: bool  # the checkout's; the base's is always off
     runs: list[Run] = []
     failures: list[str] = []
 
@@ -79,20 +83,29 @@ def memory_figures(server: Server, info: EngineInfo) -> list[Figure]:
     ]
 
 
-def measure(model: str, precision: str, names: list[str], binary: Path | None, report: Report) -> Run:
+def draft_figures(server: Server) -> list[Figure]:
+    (stats,) = server.call("/v1/stats")["models"].values()
+    return [
+        Figure("draft tokens proposed in the races", stats["spec_proposed"], "tokens"),
+        Figure("  accepted", stats["spec_accepted"], "tokens"),
+    ]
+
+
+def measure(model: str, precision: str, names: list[str], rival: Peer | None, report: Report) -> Run:
     print(f"{model} at {precision}", file=sys.stderr, flush=True)
-    format = peer.FORMATS[precision] if binary else None
-    rival = (binary, peer.gguf(model, format)) if binary and format else None
+    settings: dict[str, Any] = {"kernel": report.kernel}
     # This also fills the packed cache, so that the server's peak memory is that of serving.
-    with Engine.from_pretrained(model, precision) as engine:
+    with Engine.from_pretrained(model, precision, **settings) as engine:
         info, decode_bytes = engine.info, engine.model.decode_bytes
     same = ("--precision", precision, "--threads", report.threads)
     with ExitStack() as stack:
-        server = stack.enter_context(servers.cism(model, *same))
-        builds: dict[str, Client] = {OURS: server}
+        server = stack.enter_context(servers.cism(model, *same, *servers.flags(**settings)))
+        builds = {OURS: Client(server.port, {"spec_k": None} if report.speculation else {})}
         if report.base:
-            builds[BASE] = stack.enter_context(Base(report.base).serve(model, *same))
-        subject = Subject(server, model, precision, report.threads, report.rounds)
+            builds[BASE] = stack.enter_context(
+                Base(report.base).serve(model, *same, "--kernel", report.kernel)
+            )
+        subject = Subject(server, model, precision, report.threads, report.rounds, settings)
 
         bandwidth = read_bandwidth(report.threads)
         results = race(
@@ -101,6 +114,8 @@ def measure(model: str, precision: str, names: list[str], binary: Path | None, r
         # The higher of two readings, since a limit that was read too low would flatter the share.
         bandwidth = max(bandwidth, read_bandwidth(report.threads))
         figures = bandwidth_figures(results, decode_bytes, bandwidth) + memory_figures(server, info)
+        if report.speculation:
+            figures += draft_figures(server)
 
         warm_up(server)
         for name in (name for name in CHECKS if name in names):
@@ -109,7 +124,7 @@ def measure(model: str, precision: str, names: list[str], binary: Path | None, r
                 figures += CHECKS[name](subject)
             except BenchError as error:
                 report.failures.append(f"{name}: {error}")
-    return Run(model, precision, info.kernel, format, results, figures)
+    return Run(model, precision, info.kernel, peer.FORMATS[precision] if rival else None, results, figures)
 
 
 def race_table(results: list[Result]) -> str:
@@ -143,7 +158,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--workload",
         nargs="+",
-        default=list(GROUPS),
+        default=["races", "checks"],
         choices=[*GROUPS, *WORKLOADS, *CHECKS],
         help="races run for every model and precision, and checks for the first",
     )
@@ -152,6 +167,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--peer", help="a llama-server binary, or `none`; by default the one from `make peer`"
     )
+    parser.add_argument(
+        "--flash", nargs="+", choices=["on", "off"], default=["on", "off"], help="the peer's flash attention"
+    )
+    parser.add_argument("--kernel", default="auto", help="for the checkout and the base")
+    parser.add_argument("--speculation", choices=["on", "off"], default="off", help="for the checkout alone")
     parser.add_argument("--base", help="a git revision of CISM to race too")
     parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to stderr")
     options = parser.parse_args()
@@ -174,16 +194,27 @@ def main() -> None:
     if base:
         base.build()
     report = Report(
-        cpu_field("model name"), options.threads, options.rounds, features, base.commit if base else None
+        cpu_field("model name"),
+        options.threads,
+        options.rounds,
+        features,
+        base.commit if base else None,
+        options.kernel,
+        options.speculation == "on",
     )
     print(f"{report.cpu}, {report.threads} threads, medians of {report.rounds}", file=tables)
     print(f"Peer: {features or 'none in this run (see `make peer`)'}", file=tables)
     if base:
         print(f"Base: {base.commit}", file=tables)
+    if report.speculation:
+        print("Speculation: on, for the checkout", file=tables)
     for model in options.model:
         for precision in options.precision:
             if names:
-                report.runs.append(measure(model, precision, names, binary if racing else None, report))
+                rival = (
+                    Peer(binary, peer.gguf(model, peer.FORMATS[precision]), options.flash) if racing else None
+                )
+                report.runs.append(measure(model, precision, names, rival, report))
                 print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
             names = [name for name in names if name in WORKLOADS]
     if options.json:

@@ -30,6 +30,16 @@ QUESTIONS = (
     "Thank you. Can you sum that up?",
 )
 
+# Each calls for well over 80 tokens, with little to copy from the question.
+TALK = (
+    "Explain how a refrigerator keeps food cold.",
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "Write an email asking my landlord to repair the heating before the weekend.",
+    "A train covers 180 km in 2.5 hours, then 120 km in 1.5 hours. Work out its average speed step by step.",
+    "Tell me a story about a lighthouse keeper who finds a strange map.",
+    "What are the pros and cons of working from home?",
+)
+
 
 def system_prompt(seed: int) -> str:
     """About 1,000 tokens, with a fresh number first."""

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -53,13 +54,15 @@ def prefill(client: Client, round: int, length: int = 512) -> float:
     return length / reply.seconds
 
 
-def prefill2k(client: Client, round: int) -> float:
-    return prefill(client, round, 2048)
+def decode_after(client: Client, round: int, length: int) -> float:
+    # The prefill is not timed, so every round takes the prompt that `prefill`'s last left in the cache.
+    return counted(client.stream, completion(random_prompt(length, 0), 64, round)).decode_rate
 
 
-def decode2k(client: Client, round: int) -> float:
-    # The prefill is not timed, so every round takes the prompt that prefill2k's last left in the cache.
-    return counted(client.stream, completion(random_prompt(2048, 0), 64, round)).decode_rate
+def talk(client: Client, turn: int, sampling: Json) -> float:
+    messages = [{"role": "user", "content": texts.TALK[turn % len(texts.TALK)]}]
+    body = {"messages": messages, "max_tokens": 80, "ignore_eos": True, "seed": turn}
+    return counted(client.stream, body | sampling | NO_DRAFTS, CHAT).decode_rate
 
 
 def crowd(client: Client, round: int, **fields: Any) -> float:
@@ -119,14 +122,19 @@ class Workload(msgspec.Struct, frozen=True):
     context: int = 2304  # room for one stream
     lower_is_better: bool = False
     shares_prompts: bool = False
+    turns: int = 1  # calls of `run` in a round, each with its own number and as many tokens as the others
 
 
 WORKLOADS = {
     "decode": Workload(decode, ("tokens/s",)),
     "prefill": Workload(prefill, ("tokens/s",)),
-    "prefill2k": Workload(prefill2k, ("tokens/s",)),
-    "decode2k": Workload(decode2k, ("tokens/s",)),
+    "prefill2k": Workload(partial(prefill, length=2048), ("tokens/s",)),
+    "decode2k": Workload(partial(decode_after, length=2048), ("tokens/s",)),
+    "talk": Workload(partial(talk, sampling={"temperature": 0}), ("tokens/s",), turns=len(texts.TALK)),
+    "talk-sampled": Workload(partial(talk, sampling=SAMPLED), ("tokens/s",), turns=len(texts.TALK)),
     "extract": Workload(extract, ("documents/min",)),
+    "prefill6k": Workload(partial(prefill, length=6144), ("tokens/s",), context=6400),
+    "decode6k": Workload(partial(decode_after, length=6144), ("tokens/s",), context=6400),
     "crowd": Workload(crowd, ("tokens/s",), STREAMS, 256),
     "chat": Workload(
         chat,

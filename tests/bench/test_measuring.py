@@ -6,9 +6,11 @@ import pytest
 
 from bench import quality, servers
 from bench.client import BenchError, Reply, summarise
-from bench.race import compare, in_turns
+from bench.race import by_round, compare, in_turns
+from bench.rows import ROW_COUNTS, step_seconds
 from bench.soak import memory_growth
 from bench.workloads import counted, is_person, random_prompt
+from cism_core import Engine
 
 
 def test_kl_divergence_runs_from_the_reference_and_ignores_a_shift():
@@ -42,6 +44,20 @@ def test_the_peer_counts_at_its_better_median(lower_is_better, setting, ratio):
 def test_the_base_is_compared_within_each_round_and_is_not_taken_for_the_peer(lower_is_better, ratio):
     result = compare("work", "unit", {"cism": [10, 20, 80], "base": [5, 40, 40]}, lower_is_better)
     assert (result.base, result.base_ratio, result.peer, result.ratio) == (40, ratio, None, None)
+
+
+def test_a_rounds_rate_is_its_tokens_over_its_time():
+    assert by_round([10, 40, 30, 30], turns=2) == pytest.approx([160 / (8 + 2), 30])
+    assert by_round([0.0, 5.0], turns=1) == [0, 5]
+
+
+def test_steps_are_timed_only_at_the_rows_that_they_claim(tiny_llama):
+    with Engine.from_pretrained(tiny_llama, threads=1, kv_cache_mb=8) as engine:
+        assert sorted(step_seconds(engine)) == list(ROW_COUNTS)
+        assert not engine.has_work
+        engine.configure(max_batch_tokens=16)
+        with pytest.raises(BenchError, match="32 sequences"):
+            step_seconds(engine)
 
 
 def test_a_peer_without_the_machines_vector_instructions_is_noticed():
