@@ -1,6 +1,6 @@
 """The pool of KV blocks, and the prefix cache over it."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
@@ -22,14 +22,17 @@ class BlockPool:
 
     @property
     def used(self) -> int:
+        """How many blocks are held."""
         return len(self._holders)
 
     @property
     def cached(self) -> int:
+        """How many blocks nobody holds, and can still be found."""
         return len(self._cached)
 
     @property
     def available(self) -> int:
+        """How many blocks `allocate` could give, the cached ones included."""
         return len(self._empty) + self.size - self._untouched + len(self._cached)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
@@ -45,7 +48,12 @@ class BlockPool:
         """How many of these would no longer be available once they were held."""
         return sum(block in self._cached for block in blocks)
 
+    def freed_by(self, blocks: Iterable[int]) -> set[int]:
+        """The blocks that nobody would hold, if each of these were released as often as it is listed."""
+        return {block for block, count in Counter(blocks).items() if self._holders[block] == count}
+
     def hold(self, block: int) -> None:
+        """Adds a holder to a block that `find` gave."""
         self._cached.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 

@@ -52,10 +52,11 @@ class CacheManager:
             for other in others
         )
 
-    def fits(self, lease: Lease, match: Match) -> bool:
-        """Whether there is room for all the tokens of a sequence that resumes from `match`."""
-        fresh = _blocks_for(len(lease.tokens)) - len(match.blocks)
-        return self.pool.available >= fresh + self.pool.unheld(match.blocks)
+    def fits(self, lease: Lease, match: Match, without: Iterable[Lease] = ()) -> bool:
+        """Whether all of a sequence fits if it resumes from `match`, once `without` have been released."""
+        pool, fresh = self.pool, _blocks_for(len(lease.tokens)) - len(match.blocks)
+        freed = pool.freed_by(block for other in without for block in other.block_table)
+        return pool.available + len(freed.difference(match.blocks)) >= fresh + pool.unheld(match.blocks)
 
     def resume(self, lease: Lease, match: Match) -> None:
         """Starts a sequence that holds nothing from the end of `match`."""

@@ -148,10 +148,13 @@ class Scheduler:
         return bool(self.running) and sequence.priority > self.running[-1].rank
 
     def _make_room(self, sequence: SequenceState, match: Match, places: int) -> bool:
-        """Preempts runners that the sequence outranks until it fits. Says whether it does."""
+        """Preempts runners that the sequence outranks until it fits; or none, if it never would."""
+        outranked = [other.lease for other in self.running if sequence.priority > other.rank]
+        if len(self.running) - len(outranked) >= places:
+            return False
+        if not self._cache.fits(sequence.lease, match, without=outranked):
+            return False
         while len(self.running) >= places or not self._cache.fits(sequence.lease, match):
-            if not self._outranks_a_runner(sequence):
-                return False
             self._preempt()
         return True
 

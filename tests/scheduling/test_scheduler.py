@@ -179,6 +179,18 @@ def test_a_higher_priority_displaces_the_lowest_and_newest(limit):
     assert [sequence.preempted for sequence in running] == [[], [2], []]
 
 
+@pytest.mark.parametrize(("length", "preemptions"), [(32, 1), (33, 0)])
+def test_nobody_is_displaced_for_a_request_that_would_still_not_fit(length, preemptions):
+    world = World(blocks=5)
+    world.add(prompt(33), wanted=10, priority=3)
+    world.step()
+    low = world.add([*prompt(32), 7], wanted=10, priority=0)  # two of its three blocks would stay held
+    world.step()
+    world.add(prompt(length, 500), priority=2)
+    world.drain()
+    assert len(low.preempted) == preemptions
+
+
 def test_when_blocks_run_out_the_newest_gives_way_and_finding_its_own_work_is_no_hit():
     world = World(blocks=5)
     old, new = world.add(prompt(30), wanted=10), world.add(prompt(30, 500), wanted=10)
