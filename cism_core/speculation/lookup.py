@@ -2,6 +2,8 @@
 
 from array import array
 
+from cism_core.api.params import MAX_SPEC_K
+
 LONGEST_KEY = 3  # tokens
 # The chance that a guess is right, by how many tokens before it match. Each sequence learns its own.
 PRIOR_CHANCE = (0.0, 0.1, 0.25, 0.4, 0.55, 0.65, 0.75, 0.8, 0.9)
@@ -10,7 +12,7 @@ LEAST_CHANCE = 0.06  # below this, a token never repays its row
 
 
 class PromptLookup:
-    """Follows one growing sequence, at a constant cost a token.
+    """Follows one growing sequence. It keeps no index: a search takes microseconds, and no memory.
 
     It checks its guess against every token, drafted or not, so it learns when drafts would pay without
     spending anything on them.
@@ -18,8 +20,7 @@ class PromptLookup:
 
     def __init__(self, tokens: "array[int]") -> None:
         self._tokens = tokens
-        self._seen = 0
-        self._follower: dict[tuple[int, ...], int] = {}  # a run of tokens -> the index after its latest use
+        self._text = ""  # a character for each token that it has seen, so that `str.rfind` can search them
         self._source = 0  # the index of the token that is expected next
         self._match = 0  # how many tokens before `_source` equal the latest; 0 means no guess
         self._chance = list(PRIOR_CHANCE)
@@ -44,26 +45,29 @@ class PromptLookup:
         return chances
 
     def _catch_up(self) -> None:
-        tokens = self._tokens
-        if not self._seen:  # the prompt, in bulk: it teaches nothing about what the model will copy
-            self._seen = len(tokens) - 1
-            for size in range(1, LONGEST_KEY + 1):
-                runs = zip(*(tokens[offset : self._seen] for offset in range(size)), strict=False)
-                self._follower.update(zip(runs, range(size, len(tokens)), strict=False))
-        for index in range(self._seen, len(tokens)):
+        seen, length = len(self._text), len(self._tokens)
+        if seen == length:
+            return
+        self._text += "".join(map(chr, self._tokens[seen:]))
+        if not seen or length - seen > MAX_SPEC_K + 1:
+            # A prompt, or a run that a grammar forced, teaches nothing about what the model will copy.
+            self._match = 0
+            self._search(length)
+            return
+        for index in range(seen, length):
             if self._match:
-                right = tokens[index] == tokens[self._source]
+                right = self._tokens[index] == self._tokens[self._source]
                 level = min(self._match, len(PRIOR_CHANCE) - 1)
                 self._chance[level] += (right - self._chance[level]) * LEARNING_RATE
                 self._source, self._match = (self._source + 1, self._match + 1) if right else (0, 0)
-            self._index(index + 1)
-        self._seen = len(tokens)
+            self._search(index + 1)
 
-    def _index(self, end: int) -> None:
-        """Records the runs that end here, and moves to an earlier use of one if that matches further."""
-        latest = tuple(self._tokens[max(end - LONGEST_KEY, 0) : end])
-        for size in range(len(latest), 0, -1):
-            run = latest[-size:]
-            if size > self._match and (source := self._follower.get(run)):
-                self._source, self._match = source, size
-            self._follower[run] = end
+    def _search(self, end: int) -> None:
+        """Moves to the latest earlier use of the tokens that end here, if one matches further."""
+        before = end - 1
+        for size in range(self._match + 1, min(LONGEST_KEY, end) + 1):
+            start = self._text.rfind(self._text[end - size : end], 0, before)
+            if start < 0:
+                return
+            self._source = before = start + size  # a longer match cannot end later than this one
+            self._match = size

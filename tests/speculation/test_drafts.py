@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 from array import array
 
 import pytest
@@ -18,6 +19,17 @@ from cism_core.speculation.worth import lengths_worth_checking
 )
 def test_the_draft_is_what_followed_the_last_time(tokens, draft):
     assert PromptLookup(array("i", tokens)).draft(4) == draft
+
+
+def test_a_long_prompt_costs_no_more_memory_than_its_tokens():
+    tokens = array("i", random.Random(0).choices(range(150_000), k=32_000))
+    tokens += tokens[100:103]
+    tracemalloc.start()
+    lookup = PromptLookup(tokens)
+    draft, (kept, _) = lookup.draft(2), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert draft == tokens[103:105].tolist()
+    assert kept < 1.1 * tokens.itemsize * len(tokens)
 
 
 @pytest.mark.parametrize(
