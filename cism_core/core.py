@@ -13,7 +13,8 @@ from cism_core.api.outputs import FinishReason, Stats, Usage
 from cism_core.cache.manager import CacheManager
 from cism_core.request import Output, Request
 from cism_core.runtime.model import Model
-from cism_core.scheduling.scheduler import Scheduler, Slot
+from cism_core.scheduling.dealing import Slot
+from cism_core.scheduling.scheduler import Scheduler
 from cism_core.scheduling.sequence import SequenceState
 from cism_core.speculation.proposer import Opening, Proposer, lookahead
 from cism_core.step import Step, as_failure, run_step

@@ -22,8 +22,9 @@ from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.preparation import Preparer, Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model
+from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
-from cism_core.scheduling.scheduler import Limits, Scheduler
+from cism_core.scheduling.scheduler import Scheduler
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.proposer import Proposer

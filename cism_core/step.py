@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cism_core.api.errors import GenerationError
 from cism_core.runtime.model import Model
-from cism_core.scheduling.scheduler import Slot
+from cism_core.scheduling.dealing import Slot
 from cism_core.scheduling.sequence import SequenceState
 from cism_core.spec.chunks import Chunk, Picked
 from cism_core.speculation.proposer import Opening, Proposer

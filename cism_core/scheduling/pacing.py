@@ -1,18 +1,23 @@
 """Sizes prompt chunks by the time that they will take."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
+
+LEAST_TOKENS = 8  # what a step gives for each sequence in it, however slow the model is
 
 
 class Pace(NamedTuple):
-    seconds: float  # what a step should take
-    least_tokens: int  # what a prompt gets however slow the model is
+    """How long a step should be."""
+
+    seconds: float
+    least_work: float  # however long that takes: less would waste the reading of a large model's weights
 
 
 # While others wait for their next token. The slack up to a quarter of a second is for a wrong estimate.
-SHARED = Pace(seconds=0.11, least_tokens=8)
+SHARED = Pace(seconds=0.11, least_work=0)
 # With nobody to hold up, the only reasons to stop are to let in arrivals and cancellations.
-ALONE = Pace(seconds=0.6, least_tokens=128)
+ALONE = Pace(seconds=0.4, least_work=128)
 
 
 class Pacer:
@@ -27,10 +32,12 @@ class Pacer:
         self._crossover = crossover
 
     def work(self, start: int, end: int) -> float:
+        """The work of computing those positions of a sequence."""
         return (end - start) * (1 + (start + end) / 2 / self._crossover)
 
-    def work_within(self, seconds: float) -> float:
-        return seconds / self._seconds_per_token
+    def work_within(self, pace: Pace) -> float:
+        """The work that a step at that pace may do."""
+        return max(pace.seconds / self._seconds_per_token, pace.least_work)
 
     def tokens_within(self, work: float, start: int) -> int:
         """The inverse of `work`: how many tokens from `start` it pays for."""
@@ -38,6 +45,42 @@ class Pacer:
         return int(math.sqrt(base * base + 2 * self._crossover * max(work, 0)) - base)
 
     def observe(self, work: float, seconds: float) -> None:
+        """Learns from a step that has run."""
         # A slow step is believed at once and a fast one by degrees: a long gap is the worse mistake.
         seen = seconds / work
         self._seconds_per_token = max(seen, (seen + self._seconds_per_token) / 2)
+
+
+@dataclass(slots=True)
+class Budget:
+    """What is left to deal out in a step."""
+
+    pacer: Pacer
+    tokens: int
+    work: float
+    assured: int = 0  # tokens that it gives even when the work has run out
+
+    def spend(self, start: int, wanted: int) -> int:
+        """Pays for as many as it can of `wanted` tokens from position `start`. Returns how many."""
+        count = min(wanted, self.tokens)
+        if count > self.assured:
+            affordable = self.pacer.tokens_within(self.work, start)
+            count = min(count, max(affordable - affordable % LEAST_TOKENS, self.assured))
+        self.tokens -= count
+        self.work -= self.pacer.work(start, start + count)
+        self.assured = max(self.assured - count, 0)
+        return count
+
+    def halve(self) -> "Budget":
+        """Moves half of everything into a new budget."""
+        half = Budget(self.pacer, self.tokens // 2, self.work / 2, self.assured // 2)
+        self.tokens -= half.tokens
+        self.work -= half.work
+        self.assured -= half.assured
+        return half
+
+    def take_back(self, half: "Budget") -> None:
+        """Adds what another budget has not spent."""
+        self.tokens += half.tokens
+        self.work += half.work
+        self.assured += half.assured

@@ -3,36 +3,14 @@
 import math
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain, count
 from typing import NamedTuple
 
 from cism_core.api.params import Priority
 from cism_core.cache.manager import CacheManager, Match
-from cism_core.scheduling.pacing import ALONE, SHARED, Pacer
+from cism_core.scheduling.dealing import Limits, Slot, deal
+from cism_core.scheduling.pacing import LEAST_TOKENS, Pacer
 from cism_core.scheduling.sequence import SequenceState
-
-SHORT = 16  # a sequence with no more tokens than this to compute is a stream, and is served first
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The engine's options that bound a step."""
-
-    max_batch: int
-    max_batch_tokens: int
-    prefill_chunk_tokens: int
-    max_wait: float = math.inf  # seconds without service that raise a sequence by one rank
-
-
-@dataclass(slots=True)
-class Slot:
-    """A sequence's share of a step: `tokens[start:end]`, then up to `room` draft tokens."""
-
-    sequence: SequenceState
-    start: int
-    end: int
-    room: int = 0
 
 
 class Plan(NamedTuple):
@@ -89,7 +67,8 @@ class Scheduler:
         self._grow()
         if self._may_admit:
             self._admit_waiting()
-        slots = self._deal(shared)
+        slots = deal(self.running, self._limits, self._pacer, shared)
+        self._lend(slots)
         for slot in slots:
             slot.sequence.idle_since = now
         preempted, self._preempted = self._preempted, []
@@ -102,7 +81,7 @@ class Scheduler:
     def observe(self, slots: Sequence[Slot], seconds: float) -> None:
         """Learns from how long a step took."""
         # Fewer tokens than this wait on memory, which says nothing about the cost of a chunk.
-        if any(slot.end - slot.start >= SHARED.least_tokens for slot in slots):
+        if any(slot.end - slot.start >= LEAST_TOKENS for slot in slots):
             self._pacer.observe(sum(self._pacer.work(slot.start, slot.end) for slot in slots), seconds)
 
     def _promote(self, now: float) -> None:
@@ -177,32 +156,11 @@ class Scheduler:
         self._may_admit = True
         return sequence
 
-    def _deal(self, shared: bool) -> list[Slot]:
-        """Spends the step's tokens and time: on streams, then on prompts, and what is left on drafts."""
-        limits, pacer = self._limits, self._pacer
-        streams = [sequence for sequence in self.running if sequence.remaining <= SHORT]
-        prompts = [sequence for sequence in self.running if sequence.remaining > SHORT]
-        seconds, least = SHARED if streams or shared else ALONE
-        budget, work = limits.max_batch_tokens, pacer.work_within(seconds)
-        slots: list[Slot] = []
-        for sequence in streams + prompts:
-            start = sequence.lease.computed
-            take = min(sequence.remaining, budget, limits.prefill_chunk_tokens)
-            assured = least if len(slots) <= len(streams) else 0  # each stream, and the first prompt
-            if take > assured:
-                take = min(take, max(pacer.tokens_within(work, start), assured))
-            if not take:
-                break
-            slots.append(Slot(sequence, start, start + take))
-            budget -= take
-            work -= pacer.work(start, start + take)
-        self._lend(slots, budget)
-        return slots
-
-    def _lend(self, slots: list[Slot], budget: int) -> None:
-        """Shares spare tokens and spare room among the sequences that can draft."""
+    def _lend(self, slots: list[Slot]) -> None:
+        """Shares the step's spare tokens, and spare room, among the sequences that can draft."""
+        spare = self._limits.max_batch_tokens - sum(slot.end - slot.start for slot in slots)
         for slot in slots:
             sequence = slot.sequence
             if sequence.lookahead and slot.end == len(sequence.tokens):
-                wanted = min(sequence.lookahead, budget // len(slots))
+                wanted = min(sequence.lookahead, spare // len(slots))
                 slot.room = self._cache.reserve(sequence.lease, slot.end + wanted) - slot.end

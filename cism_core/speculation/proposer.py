@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cism_core.api.params import MAX_SPEC_K
-from cism_core.scheduling.scheduler import Slot
+from cism_core.scheduling.dealing import Slot
 from cism_core.scheduling.sequence import SequenceState
 from cism_core.speculation.lookup import PromptLookup
 from cism_core.speculation.worth import lengths_worth_checking

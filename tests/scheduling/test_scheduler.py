@@ -8,8 +8,9 @@ from collections import Counter
 import pytest
 
 from cism_core.cache.manager import CacheManager
+from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
-from cism_core.scheduling.scheduler import Limits, Scheduler
+from cism_core.scheduling.scheduler import Scheduler
 from cism_core.scheduling.sequence import SequenceState
 from cism_core.spec.chunks import BLOCK_SIZE
 
@@ -187,7 +188,7 @@ def test_nobody_is_displaced_for_a_request_that_would_still_not_fit(length, pree
     low = world.add([*prompt(32), 7], wanted=10, priority=0)  # two of its three blocks would stay held
     world.step()
     world.add(prompt(length, 500), priority=2)
-    world.drain()
+    world.step()
     assert len(low.preempted) == preemptions
 
 
@@ -252,5 +253,44 @@ def test_chunks_shrink_to_keep_the_gaps_of_a_stream_short(speed):
 def test_a_lone_prompt_takes_big_chunks_unless_another_model_is_waiting():
     alone, shared = (prefill(World(seconds_per_token=0.0004), 0.0004, shared) for shared in (False, True))
     assert alone[0][1] == 512
-    assert len(alone) <= 14
+    assert len(alone) <= 20
+    assert max(seconds for *_, seconds in alone) < 0.5
     assert max(seconds for *_, seconds in shared) < 0.25
+
+
+SLOW = 0.05  # seconds a token: one stream uses up half of a step
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_batch_tokens": 64}, {"seconds_per_token": SLOW}])
+def test_a_short_prompt_behind_a_long_one_is_answered_within_a_few_steps(settings):
+    world = World(**{"seconds_per_token": 0.002} | settings)
+    world.add(prompt(4000, 9000))
+    world.step()
+    short = world.add(prompt(30))
+    steps = [world.step() for _ in range(4)]
+    assert world.ended == [(short, "done")]
+    assert sum(slot.end - slot.start for slot in steps[0]) <= 64  # and they are short steps
+
+
+def test_a_long_prompt_keeps_half_of_each_step_however_many_short_ones_come():
+    world = World(max_batch_tokens=64)
+    long = world.add(prompt(640, 9000))
+    for number in range(20):
+        world.add(prompt(32, 100 * number))
+        world.step()
+    assert (long, "done") in world.ended
+
+
+def test_prompts_of_one_length_end_in_turn_and_not_all_at_the_last():
+    world = World(max_batch_tokens=64)
+    first, _, _ = (world.add(prompt(128, 500 * number)) for number in range(3))
+    world.step(), world.step()
+    assert world.ended == [(first, "done")]
+
+
+def test_a_burst_fills_the_batch_on_a_slow_machine():
+    world = World(seconds_per_token=SLOW, max_batch=16)
+    for number in range(16):
+        world.add(prompt(64, 100 * number), wanted=32)
+    streams = [sum(slot.end - slot.start == 1 for slot in world.step()) for _ in range(32)]
+    assert max(streams) == 16

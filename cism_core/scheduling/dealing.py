@@ -1,0 +1,75 @@
+"""Deals a step's tokens and time out among the running sequences."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cism_core.scheduling.pacing import ALONE, LEAST_TOKENS, SHARED, Budget, Pacer
+from cism_core.scheduling.sequence import SequenceState
+
+SHORT = 16  # a sequence with no more tokens than this to compute is a stream, and any other is a prompt
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The engine's options that bound a step."""
+
+    max_batch: int
+    max_batch_tokens: int
+    prefill_chunk_tokens: int
+    max_wait: float = math.inf  # seconds without service that raise a sequence by one rank
+
+
+@dataclass(slots=True)
+class Slot:
+    """A sequence's share of a step: `tokens[start:end]`, then up to `room` draft tokens."""
+
+    sequence: SequenceState
+    start: int
+    end: int
+    room: int = 0
+
+
+def deal(running: Sequence[SequenceState], limits: Limits, pacer: Pacer, shared: bool) -> list[Slot]:
+    """Serves streams first, and then prompts in their order.
+
+    Prompts that are shorter than the first overtake it, with half of what is left. So a short one is not
+    stuck behind a long one, and a long one is not starved by a run of short ones.
+    """
+    streams = [sequence for sequence in running if sequence.remaining <= SHORT]
+    prompts = [sequence for sequence in running if sequence.remaining > SHORT]
+    overtakers = _overtakers(prompts)
+    answer_is_near = bool(overtakers) and _ends_in_a_lone_step(overtakers[0], pacer)
+    pace = SHARED if streams or shared or answer_is_near else ALONE
+    budget = Budget(pacer, limits.max_batch_tokens, pacer.work_within(pace))
+    slots: dict[SequenceState, Slot] = {}
+
+    def serve(sequence: SequenceState, budget: Budget) -> None:
+        start = sequence.lease.computed
+        slot = slots.setdefault(sequence, Slot(sequence, start, start))
+        furthest = min(len(sequence.tokens), start + limits.prefill_chunk_tokens)
+        slot.end += budget.spend(slot.end, furthest - slot.end)
+
+    for sequence in streams:
+        budget.assured = LEAST_TOKENS
+        serve(sequence, budget)
+    # The more prompts wait, the more they get: on a slow machine, a burst would never fill the batch.
+    budget.assured = LEAST_TOKENS * len(prompts)
+    if overtakers:
+        half = budget.halve()
+        for sequence in overtakers:
+            serve(sequence, half)
+        budget.take_back(half)
+    for sequence in prompts:
+        serve(sequence, budget)
+    return [slot for slot in slots.values() if slot.end > slot.start]
+
+
+def _overtakers(prompts: Sequence[SequenceState]) -> list[SequenceState]:
+    """The prompts of the first's rank that have less to compute than it has, shortest first."""
+    shorter = [p for p in prompts if p.rank == prompts[0].rank and p.remaining < prompts[0].remaining]
+    return sorted(shorter, key=lambda prompt: prompt.remaining)
+
+
+def _ends_in_a_lone_step(prompt: SequenceState, pacer: Pacer) -> bool:
+    return pacer.work(prompt.lease.computed, len(prompt.tokens)) <= pacer.work_within(ALONE) / 2
