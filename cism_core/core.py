@@ -11,6 +11,7 @@ from cism_core.api.errors import CismError, ContextLengthError, QueueTimeoutErro
 from cism_core.api.options import EngineOptions
 from cism_core.api.outputs import FinishReason, Stats, Usage
 from cism_core.cache.manager import CacheManager
+from cism_core.host.signals import interrupts_deferred
 from cism_core.request import Output, Request
 from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Slot
@@ -75,7 +76,9 @@ class Core:
 
     def replace_parts(self, build: Callable[[], Parts]) -> None:
         """Starts afresh with new parts. No request is open, or can be submitted, while they are built."""
-        with self._lock:
+        with interrupts_deferred(), self._lock:
+            if self._step is None:
+                self._apply_aborts(time.monotonic())
             if self._open or self._closed:
                 raise CismError("Only an open engine with no requests in progress can be configured.")
             self.parts = build()
@@ -97,12 +100,13 @@ class Core:
         """Ends a request now, or when the current step is committed."""
         # Never waits for the lock: the collector may close a stream on the thread that holds it.
         self._aborts.append(request)
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._step is None:
-                    self._apply_aborts(time.monotonic())
-            finally:
-                self._lock.release()
+        with interrupts_deferred():
+            if self._lock.acquire(blocking=False):
+                try:
+                    if self._step is None:
+                        self._apply_aborts(time.monotonic())
+                finally:
+                    self._lock.release()
 
     def close(self) -> None:
         """Aborts every open request, and returns once no step can use the model."""
@@ -113,10 +117,13 @@ class Core:
             self.step()
 
     def step(self) -> None:
-        """Plans, runs and commits."""
-        step = self.plan(shared=False)
-        self.run(step)
-        self.commit(step)
+        """Plans, runs and commits. Ctrl-C takes effect afterwards, since the step is others' too."""
+        with interrupts_deferred():
+            step = self.plan(shared=False)
+            try:
+                self.run(step)
+            finally:
+                self.commit(step)
 
     def plan(self, shared: bool) -> Step:
         """The current step, which is planned now if there is none."""

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -18,6 +19,7 @@ from cism_core.api.params import SamplingKeywords, SamplingParams, ToolChoice
 from cism_core.cache.manager import CacheManager
 from cism_core.core import Core, Parts
 from cism_core.host.machine import available_memory
+from cism_core.host.signals import interrupts_deferred
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.preparation import Preparer, Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
@@ -93,7 +95,10 @@ class Engine:
         return cls(checkpoint, loaded, checked, revision)
 
     def configure(self, **options: Unpack[EngineKeywords]) -> None:
-        """Changes the named `EngineOptions` of an idle engine. The prefix cache and `stats` start afresh."""
+        """Changes the named `EngineOptions` of an idle engine. The prefix cache and `stats` start afresh.
+
+        Requests that are already prepared keep their prompts, and run under the new options.
+        """
         changes: dict[str, Any] = {**options}
         self._core.replace_parts(
             lambda: self._set_up(EngineOptions(**msgspec.structs.asdict(self.options) | changes))
@@ -266,10 +271,13 @@ class Engine:
         self, requests: Sequence[Request], cancel: threading.Event | None = None
     ) -> Generator[Output, None, None]:
         """Runs requests together on the calling thread, as their outputs are read. Closing it aborts them."""
-        core, unfinished = self._core, set(requests)
+        core = self._core
+        unfinished: set[Request] = set()
         inbox: deque[Output] = deque()
-        core.submit(requests, inbox)
         try:
+            with interrupts_deferred():
+                core.submit(requests, inbox)
+                unfinished.update(requests)
             while unfinished:
                 if cancel and cancel.is_set():
                     cancel = None
@@ -291,8 +299,9 @@ class Engine:
     def complete(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> list[Output]:
         """Runs requests together to their ends. Returns the whole choices of each in turn."""
         parts: dict[Request, list[list[Output]]] = {r: [[] for _ in range(r.params.n)] for r in requests}
-        for output in self.follow(requests, cancel):
-            parts[output.request][output.index].append(output)
+        with closing(self.follow(requests, cancel)) as outputs:
+            for output in outputs:
+                parts[output.request][output.index].append(output)
         return [join_outputs(choice) for choices in parts.values() for choice in choices]
 
     # The step loop, for a caller that drives it: plan, run, commit, for as long as `has_work`.

@@ -1,8 +1,11 @@
 """Requests that share an engine."""
 
 import random
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import msgspec
@@ -267,6 +270,78 @@ def test_closing_ends_open_streams_and_refuses_new_ones(engine):
     assert [chunk.finish_reason for chunk in stream] == ["abort"]
     with pytest.raises(CismError, match="closed"):
         engine.generate("a")
+
+
+def interrupt_at(line_count):
+    """Sends this process SIGINT when the library has run that many more lines on this thread."""
+
+    def trace(frame, event, _):
+        nonlocal line_count
+        if event == "line" and "cism_core" in frame.f_code.co_filename:
+            line_count -= 1
+            if not line_count:
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGINT)
+        return trace
+
+    sys.settrace(trace)
+
+
+def test_ctrl_c_anywhere_in_generate_ends_only_that_call(engine):
+    expected = engine.generate("a", 4000, ignore_eos=True, spec_k=0).token_ids
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    other, outputs = submit(engine, "a", msgspec.structs.replace(LONG, max_tokens=4000)), []
+    try:
+        for line_count in range(1, 1500, 7):
+            with pytest.raises(KeyboardInterrupt):
+                interrupt_at(line_count)
+                engine.generate("b", 100, ignore_eos=True, spec_k=2)
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert (engine.stats().running + engine.stats().waiting, other.finish_reason) == (1, None)
+            outputs += step(engine)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    engine.abort(other)
+    tokens = join_outputs(outputs + drain(engine)).token_ids
+    assert len(tokens) > 200
+    assert tokens == expected[: len(tokens)]
+
+
+def test_a_step_that_is_cut_short_is_run_again_for_the_other_requests(engine, monkeypatch):
+    def interrupted(chunks):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    expected = engine.generate("a", 200, ignore_eos=True).token_ids
+    submit(engine, "a")
+    monkeypatch.setattr(engine.model, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate("b")
+    assert join_outputs(drain(engine)).token_ids == expected
+
+
+def test_configuring_beside_a_generating_thread_waits_or_is_refused(engine):
+    expected = engine.generate(PREFIX, 5, ignore_eos=True).token_ids
+    configured = 0
+    with ThreadPoolExecutor(1) as pool:
+        results = [pool.submit(engine.generate, PREFIX, 5, ignore_eos=True) for _ in range(100)]
+        while not (configured and results[-1].done()):
+            with suppress(CismError):
+                engine.configure(kv_cache_mb=1 + configured % 2)
+                configured += 1
+    assert all(result.result().token_ids == expected for result in results)
+
+
+def test_a_request_runs_under_the_options_of_when_it_is_submitted(load):
+    engine = load(context_length=110, spec_k=0, prefix_cache=False)
+    params = SamplingParams(logit_bias={97: 100})
+    first, second, third = (engine.prepare(PREFIX, params) for _ in range(3))
+    engine.configure(context_length=130, spec_k=3, prefix_cache=True)
+    engine.complete([first]), engine.complete([second])
+    assert (first.usage.completion_tokens, second.usage.cached_tokens) == (30, 96)
+    assert first.usage.spec_accepted > 0
+    engine.configure(context_length=105)
+    assert engine.complete([third])[0].completion_tokens == 5
 
 
 def random_params(rng):

@@ -1,9 +1,18 @@
 """What one request gives. In the tiny vocabulary, token n is byte n."""
 
+import inspect
+
 import numpy as np
 import pytest
 
-from cism_core import ContextLengthError, ParameterError, PromptError, SamplingParams
+from cism_core import (
+    ContextLengthError,
+    Engine,
+    ParameterError,
+    PromptError,
+    SamplingKeywords,
+    SamplingParams,
+)
 
 EOS = 510
 LETTERS = dict.fromkeys(b"abcdefgh", 100)
@@ -202,3 +211,15 @@ def test_a_real_model_answers_a_chat(real_engine):
     output = real_engine.generate(prompt, 100, stop=".")
     assert "Paris" in output.text
     assert output.finish_reason == "stop"
+
+
+def test_max_tokens_is_another_name_for_max_new_tokens(engine):
+    assert engine.generate("a", max_tokens=3, ignore_eos=True).completion_tokens == 3
+    assert sum(len(output.token_ids) for output in engine.stream("a", max_tokens=3, ignore_eos=True)) == 3
+    with pytest.raises(ParameterError, match="only one"):
+        engine.generate_batch(["a"], 5, max_tokens=3)
+
+
+def test_editors_see_every_field_as_a_keyword():
+    named = inspect.signature(Engine.generate).parameters.keys()
+    assert set(SamplingParams.__struct_fields__) - named == SamplingKeywords.__annotations__.keys()
