@@ -77,7 +77,7 @@ test-cluster: $(VENV)/.extra-test $(VENV)/.extra-cluster
 	$(BIN)/pytest tests/cluster $(ARGS)
 
 quality: $(VENV)/.built
-	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION FORMATS TEXT) $(json) $(ARGS)
+	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION FORMATS KIND TEXT WINDOWS CONTEXT) $(json) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info cism_core/native/*.so

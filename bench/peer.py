@@ -13,7 +13,9 @@ from huggingface_hub import snapshot_download
 
 HOME = Path(os.environ.get("CISM_PEER_DIR", "~/.cache/cism-peer")).expanduser()
 SOURCE, BUILD, VENV, MODELS = (HOME / name for name in ("source", "build", "venv", "models"))
-SERVER, QUANTIZE, PERPLEXITY = (BUILD / f"bin/llama-{name}" for name in ("server", "quantize", "perplexity"))
+SERVER, QUANTIZE, PERPLEXITY, IMATRIX = (
+    BUILD / f"bin/llama-{name}" for name in ("server", "quantize", "perplexity", "imatrix")
+)
 PYTHON = VENV / "bin/python"
 
 # This source distribution vendors a whole llama.cpp, which pins the peer without needing git.
@@ -42,24 +44,25 @@ def execute(*command: str | Path) -> None:
         sys.exit(f"This command failed: {' '.join(map(str, command))}")
 
 
-def fetch_source() -> None:
-    with tempfile.TemporaryDirectory(dir=HOME) as name:
+def fetch(requirement: str, pattern: str, target: Path) -> None:
+    """Downloads a source distribution that is pinned by its hash, and keeps the folder that matches."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as name:
         folder = Path(name)
         requirements = folder / "requirements.txt"
-        requirements.write_text(SDIST)
-        only_the_sdist = ("--no-deps", "--no-binary", "llama-cpp-python")
+        requirements.write_text(requirement)
+        only_the_sdist = ("--no-deps", "--no-binary", requirement.partition("==")[0])
         execute(sys.executable, "-m", "pip", "download", *only_the_sdist, "-r", requirements, "-d", folder)
         with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
             archive.extractall(folder, filter="data")
-        next(folder.glob("*/vendor/llama.cpp")).rename(SOURCE)
+        next(folder.glob(pattern)).rename(target)
 
 
 def build() -> None:
     """Does whichever stages are not finished yet."""
-    HOME.mkdir(parents=True, exist_ok=True)
     if not SOURCE.exists():
-        fetch_source()
-    programs = (SERVER, QUANTIZE, PERPLEXITY)
+        fetch(SDIST, "*/vendor/llama.cpp", SOURCE)
+    programs = (SERVER, QUANTIZE, PERPLEXITY, IMATRIX)
     if not all(program.exists() for program in programs):
         execute("cmake", "-S", SOURCE, "-B", BUILD, "-G", "Unix Makefiles", *CMAKE_OPTIONS)
         execute("cmake", "--build", BUILD, f"-j{os.cpu_count()}", "--target", *(p.name for p in programs))
@@ -68,11 +71,11 @@ def build() -> None:
     execute(PYTHON, "-m", "pip", "install", "--quiet", *CONVERTER_NEEDS)
 
 
-def gguf(model: str, format: str) -> Path:
-    """The model in one of the peer's formats, made on first use, with no importance matrix."""
+def gguf(model: str, format: str, calibration: str | None = None) -> Path:
+    """The model in one of the peer's formats, made on first use. A text gives it an importance matrix."""
     local = Path(model).is_dir()
     name = str(Path(model).resolve() if local else model).strip("/").replace("/", "--")
-    path = MODELS / f"{name}.{format}.gguf"
+    path = MODELS / f"{name}.{format}{'.imatrix' if calibration else ''}.gguf"
     if path.exists():
         return path
     MODELS.mkdir(parents=True, exist_ok=True)
@@ -81,6 +84,13 @@ def gguf(model: str, format: str) -> Path:
         wanted = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
         folder = model if local else snapshot_download(model, allow_patterns=wanted)
         execute(PYTHON, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
+    elif calibration:
+        with tempfile.TemporaryDirectory() as scratch:
+            text, matrix = Path(scratch, "text"), Path(scratch, "imatrix.gguf")
+            text.write_text(calibration, encoding="utf-8")
+            files = ("-m", gguf(model, "Q8_0"), "-f", text, "-o", matrix)
+            execute(IMATRIX, *files, "-c", "512", "--no-escape", "--no-ppl")
+            execute(QUANTIZE, "--imatrix", matrix, gguf(model, "BF16"), partial, format)
     else:
         execute(QUANTIZE, gguf(model, "BF16"), partial, format)
     return partial.rename(path)

@@ -1,140 +1,133 @@
-"""Prints each precision's mean KL divergence from the unquantised model."""
+"""Prints each precision's mean KL divergence from the unquantised model, on several kinds of text."""
 
 import argparse
-import hashlib
-import re
-import shutil
-import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from bench import peer
+from bench import corpus, divergence, peer
+from bench.client import BenchError
+from bench.divergence import PEER_WINDOW, SCORED, Logits
 from bench.table import table
-from cism_core import CismError, Engine
+from cism_core import CismError, Engine, open_checkpoint
 
-WINDOWS, WINDOW = 8, 512
-
-# The language reference as CPython 3.11.7 ships it. Even patch releases reword it, hence the digest.
-TEXT_PROGRAM = (
-    "import sys; from pydoc_data.topics import topics;"
-    r"sys.stdout.buffer.write('\n'.join(topics[key] for key in sorted(topics))[:24000].encode())"
-)
-TEXT_DIGEST = "d23e44deeaa3ec6f110c17378b5111864f16dd5af5c49b1d26c64c3ec83b2d74"
+CALIBRATED = "+imatrix"  # after one of the peer's formats
+References = dict[str, list[Logits]]  # by kind of text
 
 
 class Row(msgspec.Struct):
+    """One precision of one model, on one kind of text."""
+
     model: str
     precision: str
+    text: str
     kl_divergence: float
     same_top_token: float  # the share of positions
-    body_bits: float | None = None  # bits a weight, outside the embedding and the head
-    weight_mb: float | None = None
+    first_position_kl: float | None  # the worst over the windows
+    body_bits: float | None  # bits a weight, outside the embedding and the head
+    weight_mb: float  # which is the size of the packed file, or of the GGUF
 
 
-def measuring_text(pythons: list[str]) -> str:
-    """The standard text, from the first of these interpreters that ships it."""
-    for python in filter(shutil.which, pythons):
-        text = subprocess.run([python, "-c", TEXT_PROGRAM], capture_output=True).stdout
-        if hashlib.sha256(text).hexdigest() == TEXT_DIGEST:
-            return text.decode()
-    sys.exit(
-        "The measuring text is CPython 3.11.7's pydoc_data.topics, and this Python's differs. "
-        "Put that version on PATH as python3.11, or measure on a text of your own with TEXT=file."
-    )
+def find_references(model: str, options: argparse.Namespace) -> References:
+    """The fp32 logits that every precision, and the peer, is compared with."""
+    shape = options.windows, options.context
+    can_chat = open_checkpoint(model).chat_template is not None
+    kinds = options.kind or [kind for kind in corpus.KINDS if can_chat or kind != "chat"]
+    with Engine.from_pretrained(model, "fp32") as engine:
+        if options.text:
+            texts = {options.text.name: corpus.cut(engine.encode(options.text.read_text("utf-8")), *shape)}
+        else:
+            texts = {kind: corpus.windows(kind, engine, *shape) for kind in kinds}
+        return {
+            kind: [divergence.predict(engine, window) for window in windows]
+            for kind, windows in texts.items()
+        }
 
 
-def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+def measure(model: str, references: References, options: argparse.Namespace) -> Iterator[Row]:
+    """CISM's rows."""
+    for precision in options.precision:
+        print(f"{model} at {precision}", file=sys.stderr, flush=True)
+        with Engine.from_pretrained(model, precision, options.act_precision) as engine:
+            size = engine.model.body_bits, engine.info.weight_mb
+            for kind, windows in references.items():
+                found = divergence.of_engine(engine, windows)
+                yield Row(
+                    model, precision, kind, found.kl, found.same_top_token, found.first_position_kl, *size
+                )
 
 
-def kl_divergence(reference: NDArray[np.float32], logits: NDArray[np.float32]) -> float:
-    """The mean over rows of KL(reference || logits), in nats."""
-    p, q = log_softmax(reference), log_softmax(logits)
-    return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
-
-
-def second_half(engine: Engine, window: list[int]) -> NDArray[np.float32]:
-    return engine.logits(window, all_positions=True)[WINDOW // 2 :].copy()
-
-
-def measure(model: str, precisions: list[str], act_precision: str | None, text: str) -> list[Row]:
-    engine = Engine.from_pretrained(model, precision="fp32")
-    tokens = engine.encode(text)
-    if len(tokens) < WINDOWS * WINDOW:
-        sys.exit(f"The text has {len(tokens)} tokens, and {WINDOWS * WINDOW} are needed.")
-    windows = [tokens[start : start + WINDOW] for start in range(0, WINDOWS * WINDOW, WINDOW)]
-    references = [second_half(engine, window) for window in windows]
-    rows = []
-    for precision in precisions:
-        engine.close()
-        engine = Engine.from_pretrained(model, precision=precision, act_precision=act_precision)
-        divergences, agreements = [], []
-        for window, reference in zip(windows, references, strict=True):
-            logits = second_half(engine, window)
-            divergences.append(kl_divergence(reference, logits))
-            agreements.append(np.mean(reference.argmax(axis=-1) == logits.argmax(axis=-1)))
-        kl, agreement = float(np.mean(divergences)), float(np.mean(agreements))
-        rows.append(Row(model, precision, kl, agreement, engine.model.body_bits, engine.info.weight_mb))
-    engine.close()
-    return rows
-
-
-def measure_peer(model: str, formats: list[str], text: str) -> list[Row]:
-    """The same figure by llama-perplexity, which scores the same halves of the same windows."""
+def measure_peer(model: str, references: References, formats: list[str]) -> Iterator[Row]:
+    """llama.cpp's rows."""
+    vocab_size = open_checkpoint(model).architecture.vocab_size
     with tempfile.TemporaryDirectory() as folder:
-        text_file, reference = Path(folder, "text"), Path(folder, "reference")
-        text_file.write_text(text, encoding="utf-8")
-
-        def score(format: str, *options: str) -> str:
-            files = ("-m", peer.gguf(model, format), "-f", text_file, "--kl-divergence-base", reference)
-            words = (peer.PERPLEXITY, *files, "--no-escape", "-c", WINDOW, "--chunks", WINDOWS, *options)
-            return subprocess.check_output(list(map(str, words)), text=True, stderr=subprocess.DEVNULL)
-
-        score("F32")
-        rows = []
+        for kind, windows in references.items():
+            divergence.save_for_peer(windows, vocab_size, Path(folder, kind))
         for format in formats:
-            report = score(format, "--kl-divergence")
-            (kl,) = re.findall(r"Mean\s+KLD:\s+([\d.]+)", report)
-            (percent,) = re.findall(r"Same top p:\s+([\d.]+)", report)
-            megabytes = peer.gguf(model, format).stat().st_size / 2**20
-            rows.append(Row(model, f"llama.cpp {format}", float(kl), float(percent) / 100, None, megabytes))
-    return rows
+            print(f"{model} at llama.cpp's {format}", file=sys.stderr, flush=True)
+            calibration = corpus.calibration_text() if format.endswith(CALIBRATED) else None
+            gguf = peer.gguf(model, format.removesuffix(CALIBRATED), calibration)
+            megabytes = gguf.stat().st_size / 2**20
+            for kind in references:
+                found = divergence.of_peer(gguf, Path(folder, kind))
+                yield Row(
+                    model, f"llama.cpp {format}", kind, found.kl, found.same_top_token, None, None, megabytes
+                )
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
+    """The command line, checked, with `formats` resolved."""
     parser = argparse.ArgumentParser(prog="make quality", description=__doc__)
     models = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"]
     parser.add_argument("--model", nargs="+", default=models)
     parser.add_argument("--precision", nargs="+", default=["int8", "hybrid-int4", "hybrid-fp4"])
     parser.add_argument("--act-precision")
     parser.add_argument(
-        "--formats", nargs="+", default=[], help="llama.cpp formats to measure too: Q8_0 Q4_0"
+        "--formats", nargs="+", help=f"llama.cpp's, such as Q8_0 Q4_K_M{CALIBRATED}, or `none`"
     )
-    parser.add_argument("--text", type=Path, help="measure on this file, not on the standard text")
+    text = parser.add_mutually_exclusive_group()
+    text.add_argument("--kind", nargs="+", choices=corpus.KINDS, help="of standard text; by default, all")
+    text.add_argument("--text", type=Path, help="measure on this file, not on the standard texts")
+    parser.add_argument("--windows", type=int, default=4, choices=range(1, corpus.MAX_WINDOWS + 1))
+    parser.add_argument("--context", type=int, default=PEER_WINDOW, help="tokens in a window")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
-    text = options.text.read_text("utf-8") if options.text else measuring_text([sys.executable, "python3.11"])
-    rows = []
+    if options.context < SCORED:
+        parser.error(f"--context must be at least {SCORED}")
+    if options.text and not options.text.is_file():
+        parser.error(f"there is no file {options.text}")
+    peer_can_run = peer.IMATRIX.exists() and options.context == PEER_WINDOW
+    if options.formats is None:
+        options.formats = [f"Q4_K_M{CALIBRATED}"] if peer_can_run else []
+    elif options.formats == ["none"]:
+        options.formats = []
+    elif not peer_can_run:
+        parser.error(f"--formats needs `make peer`, and a context of {PEER_WINDOW}")
+    return options
+
+
+def main() -> None:
+    """Measures each model, and prints the table or the JSON."""
+    options = parse_options()
+    rows: list[Row] = []
     for model in options.model:
-        try:
-            rows += measure(model, options.precision, options.act_precision, text)
-        except CismError as error:
-            sys.exit(str(error))
+        references = find_references(model, options)
+        rows += measure(model, references, options)
         if options.formats:
-            rows += measure_peer(model, options.formats, text)
+            rows += measure_peer(model, references, options.formats)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(rows).decode()))
     else:
-        header = ["model", "precision", "KL", "same top token", "bits a body weight", "weights MB"]
-        print(table(header, [msgspec.structs.astuple(row) for row in rows]))
+        figures = ["KL", "same top token", "KL at position 0", "bits a body weight", "file MB"]
+        print(table(["model", "precision", "text", *figures], [msgspec.structs.astuple(row) for row in rows]))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (BenchError, CismError) as error:
+        sys.exit(str(error))

@@ -1,29 +1,12 @@
-import math
-import sys
-
-import numpy as np
 import pytest
 
-from bench import quality, servers
+from bench import servers
 from bench.client import BenchError, Reply, summarise
 from bench.race import by_round, compare, in_turns
 from bench.rows import ROW_COUNTS, step_seconds
 from bench.soak import memory_growth
 from bench.workloads import counted, is_person, random_prompt
 from cism_core import Engine
-
-
-def test_kl_divergence_runs_from_the_reference_and_ignores_a_shift():
-    reference = np.log(np.array([[0.5, 0.5], [0.9, 0.1]], np.float32))
-    other = np.log(np.array([[0.25, 0.75], [0.9, 0.1]], np.float32)) + 7
-    expected = (0.5 * math.log(0.5 / 0.25) + 0.5 * math.log(0.5 / 0.75)) / 2
-    assert quality.kl_divergence(reference, other) == pytest.approx(expected, abs=1e-6)
-
-
-def test_another_measuring_text_is_refused(monkeypatch):
-    monkeypatch.setattr(quality, "TEXT_DIGEST", "0" * 64)
-    with pytest.raises(SystemExit, match="TEXT=file"):
-        quality.measuring_text([sys.executable, "no-such-python"])
 
 
 def test_each_entrant_runs_every_round_and_takes_its_turn_to_go_first():
