@@ -3,7 +3,7 @@
 import inspect
 from contextlib import suppress
 from enum import EnumType
-from typing import get_args
+from typing import get_args, is_typeddict
 
 import msgspec
 
@@ -46,6 +46,8 @@ def _export(name, value):
                 f"allows {item.__name__ if inspect.isclass(item) else item}" for item in _flat(alternatives)
             ]
         }
+    if is_typeddict(value):
+        return {name: [f"has {key}" for key in value.__annotations__]}
     if isinstance(value, EnumType):
         return {name: [*_ancestry(value), *(f"has {member.name} = {member.value}" for member in value)]}
     if inspect.isclass(value):
