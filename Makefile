@@ -4,7 +4,7 @@ VENV ?= .venv
 MODEL ?= ibm-granite/granite-4.0-350m
 CLIENTS ?= $(VENV)/clients
 BIN := $(VENV)/bin
-NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* build.py))
+NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
 .PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster
 .PHONY: test-emulated test-install sanitize wheel clean
@@ -45,7 +45,7 @@ sanitize: $(VENV)/.extra-test
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint cism_core/native/*.pyx cism_core/native/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter %.pyx %.pxd,$(NATIVE))
 	$(BIN)/mypy
 
 profile: $(VENV)/.built
@@ -80,7 +80,7 @@ quality: $(VENV)/.built
 	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION FORMATS KIND TEXT WINDOWS CONTEXT) $(json) $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info cism_core/native/*.so
+	rm -rf $(VENV) build dist *.egg-info cism_core/native/*.so cism_core/native/layers/*.so
 
 $(VENV)/.built: pyproject.toml $(NATIVE)
 	$(if $(shell command -v $(firstword $(CC))),,$(error No C compiler was found as '$(CC)': install one (apt install build-essential, or xcode-select --install), or name it with CC=))

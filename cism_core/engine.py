@@ -27,7 +27,6 @@ from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Scheduler
-from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.proposer import Proposer
 from cism_core.step import Step
@@ -366,7 +365,7 @@ class Engine:
         )
         self._preparer = Preparer(checkpoint, self.context_length)
         cache = CacheManager(num_blocks)
-        scheduler = Scheduler(cache, limits, _first_pacer(architecture))
+        scheduler = Scheduler(cache, limits, _first_pacer(self.model))
         return Parts(options, self.context_length, cache, scheduler, Proposer())
 
 
@@ -390,10 +389,8 @@ def _params(
     )
 
 
-def _first_pacer(architecture: Architecture) -> Pacer:
-    """A cautious guess from the multiplications in a layer. The first long step corrects the speed."""
-    queries = architecture.heads * architecture.head_size
-    keys = architecture.kv_heads * architecture.head_size
-    matrices = architecture.hidden_size * (2 * queries + 2 * keys + 3 * architecture.mlp_size)
-    attention = 2 * queries * 2.5  # for each earlier position; in floats, so slower than the matrices
-    return Pacer(seconds_per_token=len(architecture.layers) * matrices / 50e9, crossover=matrices / attention)
+def _first_pacer(model: Model) -> Pacer:
+    """A cautious guess from the model's multiplications. The first long step corrects the speed."""
+    matrices = model.multiplications_per_token
+    attention = 2.5 * model.multiplications_per_position  # in floats, so slower than the matrices
+    return Pacer(seconds_per_token=matrices / 50e9, crossover=matrices / attention)

@@ -1,28 +1,31 @@
 """Opens a model by its Hugging Face id or folder, and checks all that can be checked cheaply."""
 
-import hashlib
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from cism_core.api.errors import ModelError
+from cism_core.api.options import Progress
 from cism_core.loading import safetensors, text_files
 from cism_core.loading.description import describe
 from cism_core.loading.folder import check_listing
-from cism_core.loading.hub import Progress, find_snapshot
+from cism_core.loading.hub import find_snapshot
+from cism_core.loading.identity import checkpoint_identity
 from cism_core.loading.tensors import balance_head, random_tensors, stored_tensors
-from cism_core.spec.architecture import Architecture, Tensors
+from cism_core.spec.architecture import Architecture
+from cism_core.spec.tensors import Tensors
 from cism_core.text.tokenizer import Tokenizer
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's files, checked against each other. No weights have been read."""
+
     model_id: str  # the Hugging Face id, or the folder's name
     folder: Path
     architecture: Architecture
-    tensors: Tensors  # shapes are checked; values are read, and checked, on demand
+    tensors: Tensors  # just those that the architecture declares; values are read, and checked, on demand
     random_weights: bool
     identity: str  # changes when the weights, the config or the tokenizer do
     tokenizer: Tokenizer
@@ -42,7 +45,10 @@ def open_checkpoint(
     random_weights: bool = False,
     progress: Progress | None = None,
 ) -> Checkpoint:
-    """A `Path` is always a folder. A string is one if it exists, and otherwise a Hugging Face id."""
+    """Finds or downloads a model, and checks its files. Raises `ModelError`.
+
+    A `Path` is always a folder. A string is one if it exists, and otherwise a Hugging Face id.
+    """
     folder = Path(os.path.abspath(os.path.expanduser(model)))
     local = isinstance(model, Path) or (model != "" and os.path.exists(folder))
     model_id = folder.name if local else str(model)
@@ -70,7 +76,7 @@ def open_checkpoint(
 def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoint:
     check_listing(os.listdir(folder), weights=not random_weights)
     description = describe(folder)
-    architecture, notices = description.architecture, description.notices
+    notices = description.notices
     if random_weights:
         tensors = random_tensors(description)
         notices += ("Its weights are random: speed and memory are real, and the text is noise.",)
@@ -78,6 +84,7 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoin
         tensors = stored_tensors(description, safetensors.read_folder(folder))
     if description.family.outsized_final_norm:
         tensors = balance_head(tensors)
+    architecture = msgspec.structs.replace(description.architecture, tied_head="head" not in tensors)
 
     tokenizer = text_files.read_tokenizer(folder)
     # Gemma's tokenizer has an image token that its text models lack: a few such are harmless.
@@ -90,14 +97,13 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoin
     bos_id, eos_ids = text_files.read_ends(folder, tokenizer, token_count)
 
     files = ["tokenizer.json", *(() if random_weights else safetensors.weight_files(folder))]
-    facts = (architecture, sorted(tensors), [_version(folder / name) for name in files])
     return Checkpoint(
         model_id=model_id,
         folder=folder,
         architecture=architecture,
         tensors=tensors,
         random_weights=random_weights,
-        identity=hashlib.sha256(repr(facts).encode()).hexdigest(),
+        identity=checkpoint_identity(architecture, [folder / name for name in files]),
         tokenizer=tokenizer,
         token_count=token_count,
         chat_template=text_files.read_chat_template(folder),
@@ -106,12 +112,3 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoin
         sampling_defaults=text_files.read_sampling_defaults(folder),
         notices=notices,
     )
-
-
-def _version(path: Path) -> object:
-    """Something that changes with a file's contents, without reading them."""
-    path = path.resolve()
-    if re.fullmatch(r"[0-9a-f]{40,64}", path.name):  # the Hub's cache names a file by its hash
-        return path.name
-    status = path.stat()
-    return str(path), status.st_size, status.st_mtime_ns

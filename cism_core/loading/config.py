@@ -55,6 +55,7 @@ class Config(msgspec.Struct, kw_only=True):
 
     @property
     def head_size(self) -> int:
+        """The channels in each head."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
@@ -93,5 +94,6 @@ def refuse_unsupported(fields: dict[str, Any]) -> None:
 
 
 def unsupported(option: str, value: object, known: object = None) -> ModelError:
+    """The error for an option's value that is not implemented. `known` lists those that are."""
     advice = f"it implements {known}" if known else "choose a model without it"
     return ModelError(f"config.json sets {option} to {value!r}, which CISM does not implement; {advice}")

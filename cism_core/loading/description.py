@@ -1,8 +1,6 @@
 """From config.json to the architecture that the forward pass runs."""
 
-import math
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
@@ -12,8 +10,9 @@ from cism_core.loading.config import Config, refuse_unsupported, unsupported
 from cism_core.loading.families import FAMILIES, Family
 from cism_core.loading.files import convert, read_json
 from cism_core.spec.architecture import Architecture
+from cism_core.spec.layers import Activation, Attention, Layer, Mlp
 
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_new": "gelu_tanh",
@@ -23,6 +22,8 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 
 
 class Description(msgspec.Struct, frozen=True):
+    """What config.json says. The head is untied here: only the weights can settle that."""
+
     config: Config
     family: Family
     architecture: Architecture
@@ -30,6 +31,7 @@ class Description(msgspec.Struct, frozen=True):
 
 
 def describe(folder: Path) -> Description:
+    """Reads a folder's config.json, and refuses what the forward pass cannot run."""
     fields = read_json(folder / "config.json")
     model_type = fields.get("model_type")
     if isinstance(fields.get("text_config"), dict):
@@ -42,15 +44,7 @@ def describe(folder: Path) -> Description:
     fields |= {ours: fields[theirs] for theirs, ours in family.renames.items() if theirs in fields}
     config = convert(fields, Config, "config.json")
 
-    if config.hidden_act not in _ACTIVATIONS:
-        raise unsupported("the activation", config.hidden_act, ", ".join(_ACTIVATIONS))
-    kv_heads = config.num_key_value_heads or config.num_attention_heads
-    if config.num_attention_heads % kv_heads:
-        raise ModelError("num_attention_heads in config.json must be a multiple of num_key_value_heads")
-    if config.head_size == 0:
-        raise ModelError("num_attention_heads in config.json must not exceed hidden_size")
-
-    layers = family.layers(config)
+    layers = _layers(config, family)
     notices = []
     settings = rope.read_settings(config, (config.rope_parameters or {}).get("full_attention"))
     context = rope.context_length(config, settings)
@@ -67,15 +61,46 @@ def describe(folder: Path) -> Description:
         vocab_size=config.vocab_size,
         max_context=context,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size or 4 * config.hidden_size,
-        heads=config.num_attention_heads,
-        kv_heads=kv_heads,
-        head_size=config.head_size,
-        layers=tuple(layers),
+        layers=layers,
         norm=family.norm,
         norm_eps=config.rms_norm_eps,
-        activation=_ACTIVATIONS[config.hidden_act],
-        attention_scale=1 / math.sqrt(config.head_size),
+        biases=_biases(config, family),
+        learned_positions="position_embedding" in family.tensors,
     )
     architecture = msgspec.structs.replace(architecture, **family.scales(config))
     return Description(config, family, architecture, tuple(notices))
+
+
+def _layers(config: Config, family: Family) -> tuple[Layer, ...]:
+    if config.hidden_act not in _ACTIVATIONS:
+        raise unsupported("the activation", config.hidden_act, ", ".join(_ACTIVATIONS))
+    kv_heads = config.num_key_value_heads or config.num_attention_heads
+    if config.num_attention_heads % kv_heads:
+        raise ModelError("num_attention_heads in config.json must be a multiple of num_key_value_heads")
+    if config.head_size == 0:
+        raise ModelError("num_attention_heads in config.json must not exceed hidden_size")
+
+    attention = Attention(
+        heads=config.num_attention_heads,
+        kv_heads=kv_heads,
+        head_size=config.head_size,
+        scale=family.attention_scale(config),
+        head_norms="query_norm" in family.tensors,
+        branch_norm="output_norm" in family.tensors,
+    )
+    mlp = Mlp(
+        size=config.intermediate_size or 4 * config.hidden_size,
+        activation=_ACTIVATIONS[config.hidden_act],
+        gated="gate" in family.tensors,
+        branch_norm="down_norm" in family.tensors,
+    )
+    return tuple(
+        Layer(msgspec.structs.replace(attention, rope=positioning.rope, window=positioning.window), mlp)
+        for positioning in family.layers(config)
+    )
+
+
+def _biases(config: Config, family: Family) -> frozenset[str]:
+    attention = ("query", "key", "value", "output") if config.attention_bias else ()
+    mlp = ("gate", "up", "down") if config.mlp_bias else ()
+    return frozenset((*family.biases, *attention, *mlp))

@@ -8,8 +8,8 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from tqdm import tqdm
 
 from cism_core.api.errors import ModelError
+from cism_core.api.options import Progress
 from cism_core.loading.folder import OPTIONAL_FILES, REQUIRED_FILES, check_listing
-from cism_core.loading.hub import Progress
 from cism_core.loading.safetensors import weight_files
 
 _TIMEOUT = 30  # seconds to wait for the list of files

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.config import Config, unsupported
 from cism_core.loading.files import convert
 from cism_core.loading.rope import build_rope
-from cism_core.spec.architecture import Layer
+from cism_core.spec.layers import Rope
 
 T = TypeVar("T")
 
-# Our tensor names to theirs; "{}" is the layer. Parts that share a name are stacked in this order.
+# Our parts to their tensors' names; "{}" is the layer. Parts that share a name are stacked in this order.
 _LLAMA_TENSORS = {
     "embedding": "embed_tokens",
     "final_norm": "norm",
@@ -31,6 +32,13 @@ _LLAMA_TENSORS = {
 }
 _HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
 _QKV = ("query", "key", "value")
+
+
+class Positioning(NamedTuple):
+    """How one layer's attention treats positions."""
+
+    rope: Rope | None
+    window: int | None = None
 
 
 def _per_layer(config: Config, name: str, values: list[T]) -> list[T]:
@@ -51,30 +59,32 @@ def _windows(config: Config, slides: Iterable[bool]) -> list[int | None]:
     return [config.sliding_window if sliding else None for sliding in slides]
 
 
-def _full_layers(config: Config) -> list[Layer]:
-    return [Layer(build_rope(config))] * config.num_hidden_layers
+def _full_layers(config: Config) -> list[Positioning]:
+    return [Positioning(build_rope(config))] * config.num_hidden_layers
 
 
-def _sliding_layers(config: Config) -> list[Layer]:
+def _sliding_layers(config: Config) -> list[Positioning]:
     rope = build_rope(config)
-    return [Layer(rope, window) for window in _windows(config, [True] * config.num_hidden_layers)]
+    return [Positioning(rope, window) for window in _windows(config, [True] * config.num_hidden_layers)]
 
 
-def _qwen_layers(config: Config) -> list[Layer]:
+def _qwen_layers(config: Config) -> list[Positioning]:
     rope = build_rope(config)
     windows = _windows(config, (n >= config.max_window_layers for n in range(config.num_hidden_layers)))
-    return [Layer(rope, window if config.use_sliding_window else None) for window in windows]
+    return [Positioning(rope, window if config.use_sliding_window else None) for window in windows]
 
 
-def _smollm3_layers(config: Config) -> list[Layer]:
+def _smollm3_layers(config: Config) -> list[Positioning]:
     rope = build_rope(config)
     regular = [(n + 1) % config.no_rope_layer_interval for n in range(config.num_hidden_layers)]
     rotates = _per_layer(config, "no_rope_layers", config.no_rope_layers or regular)  # 0 is "no rope"
     windows = _windows(config, (config.use_sliding_window and not flag for flag in rotates))
-    return [Layer(rope if flag else None, window) for flag, window in zip(rotates, windows, strict=True)]
+    return [
+        Positioning(rope if flag else None, window) for flag, window in zip(rotates, windows, strict=True)
+    ]
 
 
-def _gemma_layers(config: Config) -> list[Layer]:
+def _gemma_layers(config: Config) -> list[Positioning]:
     sections = convert(config.rope_parameters or {}, dict[str, dict[str, Any]], "rope_parameters")
     far = {
         "rope_theta": config.rope_theta,
@@ -84,37 +94,32 @@ def _gemma_layers(config: Config) -> list[Layer]:
     near = {"rope_theta": config.rope_local_base_freq, **sections.get("sliding_attention", {})}
     far_rope, near_rope = build_rope(config, far), build_rope(config, near)
     local = ((n + 1) % config.sliding_window_pattern > 0 for n in range(config.num_hidden_layers))
-    return [Layer(near_rope if window else far_rope, window) for window in _windows(config, local)]
+    return [Positioning(near_rope if window else far_rope, window) for window in _windows(config, local)]
 
 
-def _unrotated_layers(config: Config) -> list[Layer]:
-    return [Layer(None)] * config.num_hidden_layers
+def _unrotated_layers(config: Config) -> list[Positioning]:
+    return [Positioning(None)] * config.num_hidden_layers
 
 
-def _granite4_layers(config: Config) -> list[Layer]:
+def _granite4_layers(config: Config) -> list[Positioning]:
     return _full_layers(config) if config.position_embedding_type == "rope" else _unrotated_layers(config)
 
 
 def _granite_scales(config: Config) -> dict[str, float]:
     return {
-        "attention_scale": config.attention_multiplier,
         "embedding_scale": config.embedding_multiplier,
         "residual_scale": config.residual_multiplier,
         "logit_scale": 1 / config.logits_scaling,
     }
 
 
-def _gemma_scales(config: Config) -> dict[str, float]:
-    return {
-        "attention_scale": 1 / math.sqrt(config.query_pre_attn_scalar),
-        "embedding_scale": math.sqrt(config.hidden_size),
-    }
-
-
 class Family(msgspec.Struct, frozen=True, kw_only=True):
+    """How a `model_type` differs from Llama. It has the optional parts whose tensors it names."""
+
     renames: Mapping[str, str] = {}  # config fields: their name to Llama's
     defaults: Mapping[str, object] = {}  # for config fields that are left out
-    layers: Callable[[Config], list[Layer]] = _full_layers
+    layers: Callable[[Config], list[Positioning]] = _full_layers
+    attention_scale: Callable[[Config], float] = lambda config: 1 / math.sqrt(config.head_size)
     scales: Callable[[Config], dict[str, float]] = lambda _: {}  # fields of Architecture
     norm: Literal["rms", "layer"] = "rms"
     tensors: Mapping[str, str] = msgspec.field(default_factory=lambda: _LLAMA_TENSORS)
@@ -138,7 +143,8 @@ _GEMMA = Family(
         "sliding_window": 4096,
     },
     layers=_gemma_layers,
-    scales=_gemma_scales,
+    attention_scale=lambda config: 1 / math.sqrt(config.query_pre_attn_scalar),
+    scales=lambda config: {"embedding_scale": math.sqrt(config.hidden_size)},
     tensors=_LLAMA_TENSORS
     | _HEAD_NORMS
     | {
@@ -148,6 +154,7 @@ _GEMMA = Family(
     },
     norm_offset=1.0,
 )
+_GRANITE = Family(attention_scale=lambda config: config.attention_multiplier, scales=_granite_scales)
 _QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
 FAMILIES = {
@@ -182,12 +189,12 @@ FAMILIES = {
         | dict.fromkeys(_QKV, "layers.{}.self_attn.qkv_proj")
         | dict.fromkeys(("gate", "up"), "layers.{}.mlp.gate_up_proj"),
     ),
-    "granite": Family(scales=_granite_scales),
-    "granitemoehybrid": Family(
+    "granite": _GRANITE,
+    "granitemoehybrid": replace(
+        _GRANITE,
         renames={"shared_intermediate_size": "intermediate_size"},
         defaults={"shared_intermediate_size": 1024},
         layers=_granite4_layers,
-        scales=_granite_scales,
         tensors=_LLAMA_TENSORS
         | dict.fromkeys(("gate", "up"), "layers.{}.shared_mlp.input_linear")
         | {"down": "layers.{}.shared_mlp.output_linear"},

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cism_core.api.errors import ModelError
+from cism_core.api.options import Progress
 from cism_core.loading.folder import REQUIRED_FILES
 from cism_core.loading.safetensors import weight_files
-
-Progress = Callable[[str, float], None]
 
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 

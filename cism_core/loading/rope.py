@@ -10,10 +10,12 @@ import numpy as np
 from cism_core.api.errors import ModelError
 from cism_core.loading.config import Config, Positive, Size, unsupported
 from cism_core.loading.files import convert
-from cism_core.spec.architecture import Rope
+from cism_core.spec.layers import Rope
 
 
 class RopeSettings(msgspec.Struct, kw_only=True):
+    """A config's rotary section, under transformers' names."""
+
     rope_type: str
     rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)]
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)]
@@ -31,7 +33,7 @@ class RopeSettings(msgspec.Struct, kw_only=True):
 
 
 def read_settings(config: Config, stated: dict[str, Any] | None = None) -> RopeSettings:
-    """`stated` replaces the config's own rotary section, for families that have several."""
+    """Checks the config's rotary section, or `stated` in its place for a family that has several."""
     stated = stated or config.rope_scaling or config.rope_parameters or {}
     stated = {name: value for name, value in stated.items() if value is not None}
     kind = stated.get("rope_type", stated.get("type", "default"))
@@ -63,6 +65,7 @@ def read_settings(config: Config, stated: dict[str, Any] | None = None) -> RopeS
 
 
 def build_rope(config: Config, stated: dict[str, Any] | None = None) -> Rope:
+    """The rotation that `read_settings` describes."""
     settings = read_settings(config, stated)
     width = int(config.head_size * settings.partial_rotary_factor)
     if width == 0 or width % 2:
@@ -83,14 +86,14 @@ def context_length(config: Config, settings: RopeSettings) -> int:
     return config.max_position_embeddings
 
 
-_Scaled = tuple[list[float], float]  # frequencies, magnitude
+_ScaledRope = tuple[list[float], float]  # frequencies, magnitude
 
 
-def _unscaled(frequencies: list[float], _: RopeSettings) -> _Scaled:
+def _unscaled(frequencies: list[float], _: RopeSettings) -> _ScaledRope:
     return frequencies, 1.0
 
 
-def _linear(frequencies: list[float], settings: RopeSettings) -> _Scaled:
+def _linear(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
     return [value / settings.factor for value in frequencies], 1.0
 
 
@@ -100,14 +103,14 @@ def _slowed(frequency: float, factor: float, share: float) -> float:
     return frequency * (1 - share + share / factor)
 
 
-def _llama3(frequencies: list[float], settings: RopeSettings) -> _Scaled:
+def _llama3(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
     low, high = settings.low_freq_factor, settings.high_freq_factor
     turns = settings.original_max_position_embeddings / math.tau  # over the context, at frequency 1
     span = max(high - low, 1e-9)
     return [_slowed(value, settings.factor, (high - value * turns) / span) for value in frequencies], 1.0
 
 
-def _yarn(frequencies: list[float], settings: RopeSettings) -> _Scaled:
+def _yarn(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
     def channel_with(turns: float) -> float:
         frequency = turns * math.tau / settings.original_max_position_embeddings
         return -len(frequencies) * math.log(frequency, settings.rope_theta)
@@ -128,7 +131,7 @@ def _yarn(frequencies: list[float], settings: RopeSettings) -> _Scaled:
     return scaled, gain(1)
 
 
-def _longrope(frequencies: list[float], settings: RopeSettings) -> _Scaled:
+def _longrope(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
     if len(settings.short_factor) != len(frequencies):
         raise ModelError(f"short_factor in config.json must have {len(frequencies)} values")
     stretch = math.log(max(settings.factor, 1), max(settings.original_max_position_embeddings, 2))
@@ -136,7 +139,7 @@ def _longrope(frequencies: list[float], settings: RopeSettings) -> _Scaled:
     return scaled, settings.attention_factor or math.sqrt(1 + stretch)
 
 
-_SCALINGS: dict[str, Callable[[list[float], RopeSettings], _Scaled]] = {
+_SCALINGS: dict[str, Callable[[list[float], RopeSettings], _ScaledRope]] = {
     "default": _unscaled,
     "linear": _linear,
     "llama3": _llama3,

@@ -44,6 +44,7 @@ class StoredTensor(msgspec.Struct, frozen=True):
     offset: int
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        """Those rows of a matrix, or those values of a vector."""
         width = math.prod(self.shape[1:])
         return self._read([start * width], (stop - start) * width).reshape(stop - start, *self.shape[1:])
 
@@ -82,6 +83,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors of all the folder's shards, by name."""
     tensors: dict[str, StoredTensor] = {}
     for filename in weight_files(folder):
         shard = read_header(folder / filename)

@@ -13,9 +13,7 @@ from cism_core.api.errors import ModelError
 from cism_core.loading.description import Description
 from cism_core.loading.folder import USE_THE_ORIGINAL
 from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor
-from cism_core.spec.architecture import Tensor, Tensors
-
-Shape = tuple[int, ...]
+from cism_core.spec.tensors import Tensor, Tensors, TensorSpec
 
 # Wrapper classes put these before the names of the text model's tensors.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|_orig_mod)\.)*")
@@ -23,11 +21,11 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model|_orig_mod)\.)*")
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(vision_tower|multi_modal_projector)\.")
 
 
-class _Slice(msgspec.Struct, frozen=True):
+class _StoredPart(msgspec.Struct, frozen=True):
     """One part of a stored tensor, which may hold several, one after the other."""
 
     stored: StoredTensor
-    shape: Shape
+    shape: tuple[int, ...]
     first_row: int
     transposed: bool
     offset: float
@@ -47,15 +45,18 @@ class _Slice(msgspec.Struct, frozen=True):
 class _Random(msgspec.Struct, frozen=True):
     """Uniform noise, scaled so that activations keep their size. Norm weights are one."""
 
-    name: str
-    shape: Shape
+    spec: TensorSpec
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         start, stop, _ = slice(start, stop).indices(self.shape[0])
         if len(self.shape) == 1:
-            return np.full(stop - start, 0 if self.name.endswith(".bias") else 1, np.float32)
+            return np.full(stop - start, 0 if self.spec.role == "bias" else 1, np.float32)
         width = self.shape[1]
-        bits = np.random.PCG64(zlib.crc32(self.name.encode())).advance(start * width)
+        bits = np.random.PCG64(zlib.crc32(self.spec.name.encode())).advance(start * width)
         values = bits.random_raw((stop - start, width)).astype(np.int16).astype(np.float32)
         values *= np.float32(math.sqrt(3 / width) / 2**15)
         return values
@@ -86,20 +87,17 @@ def balance_head(tensors: Tensors) -> Tensors:
     _, exponents = np.frexp(gains / (np.median(gains) or 1))
     factors = tuple(2.0 ** max(int(exponent) - 1, 0) for exponent in exponents)
     inverse = tuple(1 / factor for factor in factors)
-    norm = {
-        name: _Scaled(tensor, inverse) for name, tensor in tensors.items() if name.startswith("final_norm")
+    norm: Tensors = {
+        name: _Scaled(tensors[name], inverse) for name in ("final_norm", "final_norm.bias") if name in tensors
     }
     return {**tensors, **norm, "head": _Scaled(tensors.get("head", tensors["embedding"]), factors)}
 
 
 def random_tensors(description: Description) -> Tensors:
+    """Seeded noise in the shapes that the config calls for."""
     tied = description.config.tie_word_embeddings
-    return {
-        name: _Random(name, shape)
-        for parts in _layout(description).values()
-        for name, shape in parts
-        if not (tied and name == "head")
-    }
+    specs = [spec for parts in _layout(description).values() for spec in parts]
+    return {spec.name: _Random(spec) for spec in specs if not (tied and spec.role == "head")}
 
 
 def stored_tensors(description: Description, stored: dict[str, StoredTensor]) -> Tensors:
@@ -126,18 +124,19 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
         if their_name not in found:
             raise ModelError(f"its weights lack {their_name}; check that config.json belongs with them")
         tensor = found.pop(their_name)
-        first_name, first_shape = parts[0]
-        transposed = family.transposed and first_name[0].isdigit() and len(first_shape) == 2
-        expected = (sum(shape[0] for _, shape in parts), *first_shape[1:])[:: -1 if transposed else 1]
+        transposed = family.transposed and parts[0].role == "projection"
+        stacked = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        expected = stacked[::-1] if transposed else stacked
         if tensor.shape != expected:
             raise ModelError(
                 f"{tensor.name} has shape {tensor.shape} where config.json implies {expected}; "
                 "check that they belong together"
             )
         row = 0
-        for name, shape in parts:
-            tensors[name] = _Slice(tensor, shape, row, transposed, family.norm_offset * name.endswith("norm"))
-            row += shape[0]
+        for part in parts:
+            offset = family.norm_offset if part.role == "norm" else 0.0
+            tensors[part.name] = _StoredPart(tensor, part.shape, row, transposed, offset)
+            row += part.shape[0]
     if found:
         raise ModelError(
             f"its weights hold {min(found)!r}, which config.json does not account for; "
@@ -146,37 +145,24 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
     return tensors
 
 
-def _layout(description: Description) -> dict[str, list[tuple[str, Shape]]]:
-    """For each tensor that the files should hold, the names and shapes of the parts stacked in it."""
-    config, family, model = description.config, description.family, description.architecture
-    hidden, queries, keys = model.hidden_size, model.heads * model.head_size, model.kv_heads * model.head_size
-    shapes: dict[str, Shape] = {
-        "embedding": (model.vocab_size, hidden),
-        "position_embedding": (model.max_context, hidden),
-        "head": (model.vocab_size, hidden),
-        "query": (queries, hidden),
-        "key": (keys, hidden),
-        "value": (keys, hidden),
-        "query_norm": (model.head_size,),
-        "key_norm": (model.head_size,),
-        "output": (hidden, queries),
-        "gate": (model.mlp_size, hidden),
-        "up": (model.mlp_size, hidden),
-        "down": (hidden, model.mlp_size),
-        **dict.fromkeys(("attention_norm", "output_norm", "mlp_norm", "down_norm", "final_norm"), (hidden,)),
-    }
-    biased = {
-        *family.biases,
-        *(("query", "key", "value", "output") if config.attention_bias else ()),
-        *(("gate", "up", "down") if config.mlp_bias else ()),
-    }
+def _layout(description: Description) -> dict[str, list[TensorSpec]]:
+    """For each tensor that the files should hold, the parts that are stacked in it."""
+    patterns, model = description.family.tensors, description.architecture
+    by_part = defaultdict(list)
+    for spec in model.tensors().values():
+        by_part[spec.part].append(spec)
+    if unread := patterns.keys() - by_part.keys():
+        raise ModelError(
+            f"the family {model.model_type} names a tensor for {min(unread)!r}, which no layer reads"
+        )
+    if unnamed := by_part.keys() - patterns.keys():
+        raise ModelError(f"the family {model.model_type} names no tensor for {min(unnamed)!r}")
+
     layout = defaultdict(list)
-    for part, pattern in family.tensors.items():
-        for layer in range(len(model.layers)) if "{}" in pattern else [None]:
-            name = part if layer is None else f"{layer}.{part}"
-            layout[f"{pattern.format(layer)}.weight"].append((name, shapes[part]))
-            if part in biased:
-                layout[f"{pattern.format(layer)}.bias"].append((f"{name}.bias", shapes[part][:1]))
+    for part, pattern in patterns.items():
+        for spec in by_part[part]:
+            suffix = "bias" if spec.role == "bias" else "weight"
+            layout[f"{pattern.format(spec.layer)}.{suffix}"].append(spec)
     return dict(layout)
 
 

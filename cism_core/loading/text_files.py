@@ -36,6 +36,7 @@ class _Sampling(msgspec.Struct):
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer, with the special and added tokens that the files beside it name."""
     fields = read_json(folder / "special_tokens_map.json") | _set(read_json(folder / "tokenizer_config.json"))
     named = {}
     for name in _NAMED_TOKENS:
@@ -49,6 +50,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def read_chat_template(folder: Path) -> str | None:
+    """The source of the default chat template, from the newest of the places that may hold it."""
     path = folder / "chat_template.jinja"
     if path.exists() and (source := read_text(path)).strip():
         return source
@@ -77,6 +79,7 @@ def read_ends(folder: Path, tokenizer: Tokenizer, token_count: int) -> tuple[int
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """The fields of `SamplingParams` that the model sets, if it asks for sampling."""
     fields = read_json(folder / "generation_config.json")
     if not fields.get("do_sample"):
         return {}

@@ -9,7 +9,7 @@ cdef extern from "cpu.h":
     void cism_forbid(void *address, size_t size)
 
 
-cdef class Block:
+cdef class Allocation:
     cdef void *address
 
     def __dealloc__(self):
@@ -24,15 +24,15 @@ cdef class Arena:
 
     cdef void *zeros(self, size_t count, size_t item_size) except NULL:
         """Zeroed memory that starts on a cache line. Large blocks cost nothing until they are touched."""
-        cdef Block block = Block()
-        block.address = calloc(count * item_size + 64, 1)
-        if block.address == NULL:
+        cdef Allocation allocation = Allocation()
+        allocation.address = calloc(count * item_size + 64, 1)
+        if allocation.address == NULL:
             raise MemoryError
-        self.kept.append(block)
-        cdef size_t before = -<size_t>block.address % 64
-        cism_forbid(block.address, before)
-        cism_forbid(<char *>block.address + before + count * item_size, 64 - before)
-        return <char *>block.address + before
+        self.kept.append(allocation)
+        cdef size_t before = -<size_t>allocation.address % 64
+        cism_forbid(allocation.address, before)
+        cism_forbid(<char *>allocation.address + before + count * item_size, 64 - before)
+        return <char *>allocation.address + before
 
     cdef void *borrow(self, object buffer, str kind, size_t count, bint writable=False) except NULL:
         """The address of a contiguous buffer of at least `count` items of a `struct` format."""

@@ -29,8 +29,11 @@ NO_OPENMP = (
 
 
 class BuildNative(build_ext):
+    """Translates with Cython, and compiles with OpenMP and exact arithmetic."""
+
     def finalize_options(self) -> None:
-        headers = [str(path) for path in sorted(FOLDER.rglob("*.h")) + sorted(FOLDER.glob("*.pxd"))]
+        """Makes every module depend on every header."""
+        headers = [str(path) for path in sorted(FOLDER.rglob("*.h")) + sorted(FOLDER.rglob("*.pxd"))]
         for extension in self.distribution.ext_modules or ():
             extension.include_dirs = [str(FOLDER)]
             extension.depends = headers  # this also puts them in the sdist
@@ -39,6 +42,7 @@ class BuildNative(build_ext):
         self.force = True  # what lies in the build folder may have been built with other flags
 
     def build_extensions(self) -> None:
+        """Builds all the modules, side by side."""
         sanitize = os.environ.get("CISM_SANITIZE") == "1"
         compile_flags, link_flags = self._openmp_flags()
         checks = SANITIZE if sanitize else []

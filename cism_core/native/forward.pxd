@@ -1,4 +1,15 @@
-from cism_core.native.team cimport Worker
+from cism_core.native.network cimport Network
+from cism_core.native.paged_attention cimport Token
+from cism_core.native.sampler cimport Selection
 
 
-cdef void forward(void *piece, Worker *worker) noexcept nogil
+cdef struct Slice:  # up to SLICE_TOKENS tokens of a step
+    const Network *network
+    const Token *tokens
+    int count
+    int first_index  # of its first token, in the step
+    Selection *selections
+    int selection_count
+
+
+cdef int run_slice(Slice *piece, int threads) except -1 nogil

@@ -1,4 +1,4 @@
-from cism_core.weights.precisions import Format
+from cism_core.native.packed import Format
 
 def packed_bytes(format: Format, rows: int, columns: int) -> tuple[int, int]:
     """The size of a packed matrix's data, and of each of its eight planes.

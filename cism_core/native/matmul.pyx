@@ -6,17 +6,17 @@ from cism_core.native.kernels cimport (
     CISM_FP4, CISM_FP32, CISM_INT4, CISM_INT8, GROUP, LANES, PLANES, TOKEN_TILE, UNIT, Product, code_offset,
     count_of,
 )
-from cism_core.native.team cimport Streams, run_length, share
+from cism_core.native.team cimport Streams, parallel_for, run_length
 
 cdef enum:
     AHEAD = 384  # bytes that prefetching runs before the reads, in each stream
-    EXPECTED = 16384  # and the most that a waiting thread fetches of each
+    WHILE_WAITING = 16384  # and the most that a waiting thread fetches of each
     LEAST_BATCH = 24  # tokens from which multiply_batch repays its unpacking; the bits are the same
 
 cdef dict FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}
 
 
-cdef struct Job:
+cdef struct Multiplication:
     const Multiplier *multiplier
     const Matrix *matrices
     const Inputs *inputs
@@ -55,17 +55,17 @@ cdef void finish_input(const Tiles *tiles, const Inputs *inputs, int token) noex
 cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *matrices, int count,
                    const Inputs *inputs, int tokens, float *out, size_t out_stride) noexcept nogil:
     """One stage for `count` matrices that share their inputs. Their outputs lie side by side."""
-    cdef Job job = Job(multiplier, matrices, inputs, tokens, out, out_stride)
-    share(worker, units_of(matrices, count), multiply_task, &job)
+    cdef Multiplication job = Multiplication(multiplier, matrices, inputs, tokens, out, out_stride)
+    parallel_for(worker, units_of(matrices, count), multiply_task, &job)
 
 
-cdef void expect(Worker *worker, const Matrix *matrices, int count) noexcept nogil:
+cdef void prefetch(Worker *worker, const Matrix *matrices, int count) noexcept nogil:
     """Names a later `multiply`, so that the thread fetches its first weights whenever it has to wait."""
     cdef int units = units_of(matrices, count), length = run_length(worker, units)
     cdef int index = min(worker.index * length, units - 1)
     cdef const Matrix *matrix = locate(matrices, &index)
     cdef Unit unit = unit_of(matrix, index)
-    cdef size_t size = min(<size_t>EXPECTED, length * unit.groups * run_bytes(unit.format))
+    cdef size_t size = min(<size_t>WHILE_WAITING, length * unit.groups * run_bytes(unit.format))
     worker.upcoming = Streams(<const char *>unit.codes, unit.plane_stride, PLANES, size // 64)
 
 
@@ -85,7 +85,7 @@ cdef inline const Matrix *locate(const Matrix *matrix, int *unit) noexcept nogil
 
 
 cdef void multiply_task(void *context, int task, int thread) noexcept nogil:
-    cdef const Job *job = <Job *>context
+    cdef const Multiplication *job = <Multiplication *>context
     cdef int unit = task
     cdef const Matrix *matrix = locate(job.matrices, &unit)
     multiply_unit(job.multiplier, thread, matrix, unit, job.inputs, 0, job.tokens, job.out + task * UNIT,

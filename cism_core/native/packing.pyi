@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.weights.packed import Packed
+from cism_core.native.packed import Packed
 
 def pack(
     weights: NDArray[np.float32],

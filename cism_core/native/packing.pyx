@@ -8,7 +8,7 @@ from cism_core.native.kernels cimport (
     CISM_FP32, GROUP, LANES, UNIT, Tiles, Unit, count_of, find_tiles, round_up,
 )
 from cism_core.native.matmul cimport Matrix, borrow_matrix, unit_of
-from cism_core.native.team cimport Worker, run_team, share
+from cism_core.native.team cimport Worker, parallel_for, run_team
 
 cdef enum:
     SCAN_BYTES = 1 << 20
@@ -49,7 +49,7 @@ def pack(const float[:, ::1] weights, const float[::1] importance, out, str kern
 
 
 cdef void pack_program(void *context, Worker *worker) noexcept nogil:
-    share(worker, (<Packing *>context).out.units, pack_unit, context)
+    parallel_for(worker, (<Packing *>context).out.units, pack_unit, context)
 
 
 cdef void pack_unit(void *context, int task, int thread) noexcept nogil:
@@ -77,7 +77,7 @@ def scan(const uint8_t[::1] data, str kernel, int threads):
 
 
 cdef void scan_program(void *context, Worker *worker) noexcept nogil:
-    share(worker, count_of((<Scan *>context).size // 64, SCAN_BYTES // 64), scan_piece, context)
+    parallel_for(worker, count_of((<Scan *>context).size // 64, SCAN_BYTES // 64), scan_piece, context)
 
 
 cdef void scan_piece(void *context, int task, int thread) noexcept nogil:

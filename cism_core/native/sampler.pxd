@@ -4,7 +4,7 @@ from cism_core.native.arena cimport Arena
 from cism_core.native.kernels cimport Tiles
 
 cdef enum:
-    MAX_LEADERS = 20
+    MAX_TOP_LOGPROBS = 20
 
 
 cdef struct Candidate:
@@ -13,7 +13,7 @@ cdef struct Candidate:
     int id
 
 
-cdef struct Rules:
+cdef struct Rules:  # a `Sampler`
     float temperature
     int top_k
     double top_p
@@ -30,7 +30,7 @@ cdef struct Rules:
     const float *bias_values
 
 
-cdef struct Choice:
+cdef struct Selection:  # a `Pick`, and its answer
     const Rules *rules
     int token_index  # in the step
     int position
@@ -38,11 +38,11 @@ cdef struct Choice:
     int bans
     const int *banned
     float *logits_out  # or NULL
-    int leaders  # -1 asks for no logprobs
+    int top_logprobs  # how many to report; -1 asks for no logprobs at all
     int token  # -1 until it is known, and still if none could be chosen
     float logprob
-    int leader_ids[MAX_LEADERS]
-    float leader_logprobs[MAX_LEADERS]
+    int top_ids[MAX_TOP_LOGPROBS]
+    float top_values[MAX_TOP_LOGPROBS]
 
 
 cdef struct Vocabulary:
@@ -60,7 +60,8 @@ cdef struct Vocabulary:
 cdef void prepare_scratch(Vocabulary *vocabulary, Arena arena, int threads) except *
 cdef const Rules *read_rules(const Vocabulary *vocabulary, Arena arena, object chunk,
                              const int *tokens) except NULL
-cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Choice *choice) except *
-cdef object write_picked(const Choice *choice)
+cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Selection *selection) except *
+cdef object write_picked(const Selection *selection)
 cdef int keep_best(Candidate *candidates, int count, double mass) noexcept nogil
-cdef void choose(const Vocabulary *vocabulary, int thread, float *logits, Choice *choice) noexcept nogil
+cdef void select_token(const Vocabulary *vocabulary, int thread, float *logits,
+                       Selection *selection) noexcept nogil

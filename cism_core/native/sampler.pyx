@@ -53,32 +53,32 @@ cdef const Rules *read_rules(const Vocabulary *vocabulary, Arena arena, object c
     return rules
 
 
-cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Choice *choice) except *:
-    choice.position = pick.position
-    choice.token = choice.leaders = -1
+cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Selection *selection) except *:
+    selection.position = pick.position
+    selection.token = selection.top_logprobs = -1
     if pick.token is not None:
-        choice.token = pick.token
-        checked_ids(vocabulary, &choice.token, 1)
+        selection.token = pick.token
+        checked_ids(vocabulary, &selection.token, 1)
     if pick.top_logprobs is not None:
-        if not 0 <= pick.top_logprobs <= MAX_LEADERS:
-            raise ValueError(f"top_logprobs must be from 0 to {MAX_LEADERS}")
-        choice.leaders = pick.top_logprobs
+        if not 0 <= pick.top_logprobs <= MAX_TOP_LOGPROBS:
+            raise ValueError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}")
+        selection.top_logprobs = pick.top_logprobs
     if pick.allowed is not None:
-        choice.allowed = <uint32_t *>arena.borrow(pick.allowed, "i", count_of(vocabulary.usable, 32))
+        selection.allowed = <uint32_t *>arena.borrow(pick.allowed, "i", count_of(vocabulary.usable, 32))
     if pick.banned:
-        choice.bans = len(pick.banned)
-        choice.banned = read_ids(vocabulary, arena, pick.banned)
+        selection.bans = len(pick.banned)
+        selection.banned = read_ids(vocabulary, arena, pick.banned)
     if pick.logits is not None:
-        choice.logits_out = <float *>arena.borrow(pick.logits, "f", vocabulary.size, True)
+        selection.logits_out = <float *>arena.borrow(pick.logits, "f", vocabulary.size, True)
 
 
-cdef object write_picked(const Choice *choice):
-    if choice.token < 0:
+cdef object write_picked(const Selection *selection):
+    if selection.token < 0:
         return Picked(None)
-    if choice.leaders < 0:
-        return Picked(choice.token)
-    top = [(choice.leader_ids[i], choice.leader_logprobs[i]) for i in range(choice.leaders)]
-    return Picked(choice.token, choice.logprob, top)
+    if selection.top_logprobs < 0:
+        return Picked(selection.token)
+    top = [(selection.top_ids[i], selection.top_values[i]) for i in range(selection.top_logprobs)]
+    return Picked(selection.token, selection.logprob, top)
 
 
 cdef inline bint ahead(const Candidate *a, const Candidate *b) noexcept nogil:
@@ -115,9 +115,9 @@ cdef int keep_best(Candidate *candidates, int count, double mass) noexcept nogil
     return low
 
 
-cdef int find_leaders(const Vocabulary *vocabulary, const float *scores, int wanted,
-                      Candidate *candidates) noexcept nogil:
-    """The `wanted` best in no order. Only scores above the worst leader so far are looked at."""
+cdef int find_top_k(const Vocabulary *vocabulary, const float *scores, int wanted,
+                    Candidate *candidates) noexcept nogil:
+    """The `wanted` best in no order. Only scores above the worst of the best so far are looked at."""
     cdef int token = -1, count = 0
     cdef float floor = -INFINITY
     while True:
@@ -139,42 +139,43 @@ cdef inline uint64_t mix(uint64_t x) noexcept nogil:
     return x ^ x >> 31
 
 
-cdef inline double uniform(const Choice *choice) noexcept nogil:
-    cdef uint64_t bits = mix(mix(mix(choice.rules.seed) + choice.rules.choice) + choice.position)
+cdef inline double uniform(const Selection *selection) noexcept nogil:
+    cdef uint64_t bits = mix(mix(mix(selection.rules.seed) + selection.rules.choice) + selection.position)
     return (bits >> 11) / 9007199254740992.0
 
 
-cdef void choose(const Vocabulary *vocabulary, int thread, float *logits, Choice *choice) noexcept nogil:
+cdef void select_token(const Vocabulary *vocabulary, int thread, float *logits,
+                       Selection *selection) noexcept nogil:
     cdef size_t offset = <size_t>thread * vocabulary.padded
     cdef float *scores = logits
     cdef int i
-    if choice.logits_out != NULL:
-        memcpy(choice.logits_out, logits, vocabulary.size * sizeof(float))
+    if selection.logits_out != NULL:
+        memcpy(selection.logits_out, logits, vocabulary.size * sizeof(float))
     for i in range(vocabulary.size, vocabulary.padded):
         logits[i] = -INFINITY
-    if choice.token < 0:
-        if choice.leaders >= 0:  # logprobs need the raw logits afterwards
+    if selection.token < 0:
+        if selection.top_logprobs >= 0:  # logprobs need the raw logits afterwards
             scores = vocabulary.scores + offset
             memcpy(scores, logits, vocabulary.padded * sizeof(float))
-        rule_out(vocabulary, choice, scores)
-        adjust(choice, scores, vocabulary.counts + offset)
-        choice.token = sample(vocabulary, choice, scores, vocabulary.weights + offset,
-                              vocabulary.candidates + offset)
-    if choice.token >= 0 and choice.leaders >= 0:
-        report(vocabulary, choice, logits, vocabulary.weights + offset, vocabulary.candidates + offset)
+        rule_out(vocabulary, selection, scores)
+        adjust(selection, scores, vocabulary.counts + offset)
+        selection.token = sample(vocabulary, selection, scores, vocabulary.weights + offset,
+                               vocabulary.candidates + offset)
+    if selection.token >= 0 and selection.top_logprobs >= 0:
+        report(vocabulary, selection, logits, vocabulary.weights + offset, vocabulary.candidates + offset)
 
 
-cdef void rule_out(const Vocabulary *vocabulary, const Choice *choice, float *scores) noexcept nogil:
+cdef void rule_out(const Vocabulary *vocabulary, const Selection *selection, float *scores) noexcept nogil:
     cdef int i, bit
     cdef uint32_t word
     for i in range(vocabulary.usable, vocabulary.size):
         scores[i] = -INFINITY
-    for i in range(choice.bans):
-        scores[choice.banned[i]] = -INFINITY
-    if choice.allowed == NULL:
+    for i in range(selection.bans):
+        scores[selection.banned[i]] = -INFINITY
+    if selection.allowed == NULL:
         return
     for i in range(count_of(vocabulary.usable, 32)):
-        word = ~choice.allowed[i]
+        word = ~selection.allowed[i]
         if word == 0xFFFFFFFFU:
             for bit in range(32):
                 scores[32 * i + bit] = -INFINITY
@@ -188,19 +189,19 @@ cdef extern from * nogil:
     int lowest_bit "__builtin_ctz"(unsigned int word)
 
 
-cdef void adjust(const Choice *choice, float *scores, int *counts) noexcept nogil:
+cdef void adjust(const Selection *selection, float *scores, int *counts) noexcept nogil:
     """Applies the biases, and then the penalties."""
-    cdef const Rules *rules = choice.rules
+    cdef const Rules *rules = selection.rules
     cdef int i, token
     cdef float score
     for i in range(rules.biases):
         scores[rules.bias_ids[i]] += rules.bias_values[i]
     if rules.history == NULL:
         return
-    for i in range(choice.position + 1):  # a count is 1 for being seen, and 1 for each use in the output
+    for i in range(selection.position + 1):  # a count is 1 for being seen, and 1 for each use in the output
         token = rules.history[i]
         counts[token] = max(counts[token], 1) + (i >= rules.prompt_length)
-    for i in range(choice.position + 1):
+    for i in range(selection.position + 1):
         token = rules.history[i]
         if counts[token]:
             score = scores[token]
@@ -211,10 +212,10 @@ cdef void adjust(const Choice *choice, float *scores, int *counts) noexcept nogi
             counts[token] = 0
 
 
-cdef int sample(const Vocabulary *vocabulary, const Choice *choice, const float *scores, float *weights,
+cdef int sample(const Vocabulary *vocabulary, const Selection *selection, const float *scores, float *weights,
                 Candidate *candidates) noexcept nogil:
     cdef const Tiles *tiles = vocabulary.tiles
-    cdef const Rules *rules = choice.rules
+    cdef const Rules *rules = selection.rules
     cdef float peak = tiles.maximum(scores, vocabulary.padded)
     if not peak > -INFINITY:
         return -1
@@ -224,14 +225,14 @@ cdef int sample(const Vocabulary *vocabulary, const Choice *choice, const float 
 
     cdef float sharpness = min(1 / rules.temperature, <float>1e30)
     cdef float floor = nextafterf(rules.min_p, 0)  # weights are relative to the peak's, as min_p is
-    cdef int i, count = 0, token = -1, leaders
+    cdef int i, count = 0, token = -1, found
     cdef double total, left
     if rules.top_k > 0:
-        leaders = find_leaders(vocabulary, scores, rules.top_k, candidates)
-        for i in range(round_up(leaders, LANES)):
-            weights[i] = candidates[i].score if i < leaders else -INFINITY
-        tiles.exponentiate(weights, round_up(leaders, LANES), peak, sharpness, weights)
-        for i in range(leaders):
+        found = find_top_k(vocabulary, scores, rules.top_k, candidates)
+        for i in range(round_up(found, LANES)):
+            weights[i] = candidates[i].score if i < found else -INFINITY
+        tiles.exponentiate(weights, round_up(found, LANES), peak, sharpness, weights)
+        for i in range(found):
             if weights[i] > floor:
                 candidates[count] = Candidate(candidates[i].score, weights[i], candidates[i].id)
                 count += 1
@@ -239,7 +240,7 @@ cdef int sample(const Vocabulary *vocabulary, const Choice *choice, const float 
     else:
         total = tiles.exponentiate(scores, vocabulary.padded, peak, sharpness, weights)
         if rules.min_p == 0 and rules.top_p >= 1:
-            left = uniform(choice) * total
+            left = uniform(selection) * total
             for token in range(vocabulary.usable):
                 left -= weights[token]
                 if left < 0:
@@ -258,7 +259,7 @@ cdef int sample(const Vocabulary *vocabulary, const Choice *choice, const float 
 
     if rules.top_p < 1:
         count = keep_best(candidates, count, rules.top_p * total)
-    left = uniform(choice) * mass_of(candidates, count)
+    left = uniform(selection) * mass_of(candidates, count)
     for i in range(count):
         left -= candidates[i].weight
         if left < 0:
@@ -274,20 +275,20 @@ cdef double mass_of(const Candidate *candidates, int count) noexcept nogil:
     return total
 
 
-cdef void report(const Vocabulary *vocabulary, Choice *choice, const float *logits, float *weights,
+cdef void report(const Vocabulary *vocabulary, Selection *selection, const float *logits, float *weights,
                  Candidate *candidates) noexcept nogil:
     cdef float peak = vocabulary.tiles.maximum(logits, vocabulary.padded)
     if not isfinite(peak):
-        choice.token = -1
+        selection.token = -1
         return
     cdef double shift = peak + log(vocabulary.tiles.exponentiate(logits, vocabulary.padded, peak, 1, weights))
     cdef int i, j
-    choice.logprob = logits[choice.token] - shift
-    if choice.leaders:
-        choice.leaders = find_leaders(vocabulary, logits, choice.leaders, candidates)
-    for i in range(choice.leaders):
-        for j in range(i + 1, choice.leaders):
+    selection.logprob = logits[selection.token] - shift
+    if selection.top_logprobs:
+        selection.top_logprobs = find_top_k(vocabulary, logits, selection.top_logprobs, candidates)
+    for i in range(selection.top_logprobs):
+        for j in range(i + 1, selection.top_logprobs):
             if ahead(candidates + j, candidates + i):
                 swap(candidates + j, candidates + i)
-        choice.leader_ids[i] = candidates[i].id
-        choice.leader_logprobs[i] = candidates[i].score - shift
+        selection.top_ids[i] = candidates[i].id
+        selection.top_values[i] = candidates[i].score - shift

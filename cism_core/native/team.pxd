@@ -16,17 +16,17 @@ cdef struct Worker:
     int index
     int team_size
     Counter *finished  # tasks done, over all stages
-    Counter *cursors  # (team_size,): the next ticket in each thread's share
+    Counter *cursors  # (team_size,): the next ticket in each thread's run of tasks
     int64_t first_ticket  # of the current stage
     int64_t expected  # `finished` once the current stage is done
     Streams upcoming  # what to prefetch while it waits
 
 
 ctypedef void (*Program)(void *context, Worker *worker) noexcept nogil
-ctypedef void (*Task)(void *context, int task, int thread) noexcept nogil
+ctypedef void (*LoopBody)(void *context, int task, int thread) noexcept nogil
 
 cdef int run_team(int threads, Program program, void *context) except -1 nogil
-cdef void share(Worker *worker, int count, Task task, void *context) noexcept nogil
+cdef void parallel_for(Worker *worker, int count, LoopBody body, void *context) noexcept nogil
 
 
 cdef inline int run_length(const Worker *worker, int count) noexcept nogil:

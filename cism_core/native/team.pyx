@@ -31,12 +31,13 @@ cdef int run_team(int threads, Program program, void *context) except -1 nogil:
     if counters == NULL:
         raise MemoryError
     with parallel(num_threads=threads):
-        join(threadid(), threads, counters, program, context)
+        run_worker(threadid(), threads, counters, program, context)
     free(counters)
     return 0
 
 
-cdef void join(int index, int threads, Counter *counters, Program program, void *context) noexcept nogil:
+cdef void run_worker(int index, int threads, Counter *counters, Program program,
+                     void *context) noexcept nogil:
     cdef Worker worker = Worker(index, threads, counters, counters + 1, 0, 0, Streams(NULL, 0, 0, 0))
     cdef uint64_t mode = cism_swap_float_mode(CISM_IEEE_MODE)
     program(context, &worker)
@@ -51,7 +52,7 @@ cdef inline void fetch_line(Streams *streams) noexcept nogil:
     streams.lines -= 1
 
 
-cdef void share(Worker *worker, int count, Task task, void *context) noexcept nogil:
+cdef void parallel_for(Worker *worker, int count, LoopBody body, void *context) noexcept nogil:
     """Runs one stage of `count` tasks, and returns when all are done.
 
     Each thread starts on a run of neighbouring tasks, which keeps its memory reads in sequence, and then
@@ -69,7 +70,7 @@ cdef void share(Worker *worker, int count, Task task, void *context) noexcept no
             if cism_advance(&worker.cursors[owner].value, ticket):
                 number = owner * length + <int>(ticket - worker.first_ticket)
                 if number < count:
-                    task(context, number, worker.index)
+                    body(context, number, worker.index)
                     done += 1
     if done:
         cism_add(&worker.finished.value, done)

@@ -3,14 +3,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from cism_core.native.packed import Packed
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import Chunk, Picked
-from cism_core.weights.packed import Packed
-
-STAGE_NAMES: tuple[str, ...]
 
 class Transformer:
-    """A model's forward pass and its scratch. It serves one caller at a time."""
+    """A model's forward pass and its scratch. It serves one caller at a time.
+
+    `weights` must hold the tensors that the architecture declares, and no other but a `screen` of the head.
+    """
 
     def __new__(
         cls,
@@ -24,17 +25,20 @@ class Transformer:
         half_kv: bool,
     ) -> Transformer: ...
     @property
-    def threads(self) -> int: ...
-    def set_threads(self, threads: int) -> None: ...
+    def threads(self) -> int:
+        """The size of the team that runs a step."""
+
+    def set_threads(self, threads: int) -> None:
+        """Resizes the team, and replaces its scratch."""
+
     def set_pool(self, memory: NDArray[np.uint8]) -> None:
         """Keeps keys and values in `memory`: as many blocks as fit."""
 
-    def run(self, chunks: Sequence[Chunk]) -> list[list[Picked]]: ...
-    def record_squares(self) -> NDArray[np.float64]:
-        """Gives sums to which later steps add the square of each matrix input: (layer, site, channel).
+    def run(self, chunks: Sequence[Chunk]) -> list[list[Picked]]:
+        """Runs one step without the GIL, and gives the answers to each chunk's picks."""
 
-        The sites are the inputs of query, output, up and down. One layer more holds the head's, at site 0.
-        """
+    def record_squares(self) -> dict[str, NDArray[np.float64]]:
+        """Gives sums, by `TensorSpec.site`, to which later steps add the square of each input channel."""
 
     def record_seconds(self) -> NDArray[np.float64]:
         """Gives sums to which later steps add their time, in the order of `STAGE_NAMES`."""

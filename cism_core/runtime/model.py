@@ -3,23 +3,27 @@
 import ctypes
 import hashlib
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.errors import ModelError, SettingError
+from cism_core.api.options import MAX_THREADS, Progress
 from cism_core.host import machine
 from cism_core.loading.checkpoint import Checkpoint
-from cism_core.loading.hub import Progress
-from cism_core.native.attention import block_bytes, kv_bytes_per_token
-from cism_core.native.transformer import STAGE_NAMES, Transformer
+from cism_core.loading.identity import spell_architecture
+from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
+from cism_core.native.transformer import Transformer
+from cism_core.native.workspace import STAGE_NAMES
 from cism_core.spec.chunks import Chunk, Picked
 from cism_core.weights.calibration import KV_TOKENS, calibrate
 from cism_core.weights.packed import Weights
-from cism_core.weights.packed_cache import CacheEntry
-from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_slots
+from cism_core.weights.packed_cache import PackedFile
+from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_packing
 
 __all__ = ["PRECISIONS", "STAGE_NAMES", "Model", "estimate_memory"]
 
@@ -36,12 +40,16 @@ _DESCRIPTIONS = {
 
 def estimate_memory(checkpoint: Checkpoint, precision: str) -> tuple[int, int]:
     """Bytes for the packed weights, and for each token in the KV cache. Reads no weights."""
-    weight_bytes = sum(slot.size for slot in plan_slots(checkpoint, precision))
+    weight_bytes = sum(place.size for place in plan_packing(checkpoint.architecture, precision))
     return weight_bytes, kv_bytes_per_token(checkpoint.architecture, precision != "fp32")
 
 
 class Model:
-    """Serves one caller at a time."""
+    """A checkpoint, packed and ready to run.
+
+    Any thread may call it. Whatever touches its native memory holds one lock, so such calls wait for each
+    other, and raise `ModelError` once it is closed. Its attributes never wait, and outlast `close`.
+    """
 
     def __init__(
         self,
@@ -63,19 +71,19 @@ class Model:
         threads = machine.default_threads()[0] if threads is None else _checked_threads(threads)
         _check_memory(checkpoint, precision)
 
-        weights = Weights(plan_slots(checkpoint, precision))
+        weights = Weights(plan_packing(checkpoint.architecture, precision))
         checksum = self._load(checkpoint, weights, threads, progress or (lambda stage, done: None))
-        self.body_bits = body_bits(weights.slots)
-        self.decode_bytes = decode_bytes(weights.slots)
+        self.body_bits = body_bits(weights.plan)
+        self.decode_bytes = decode_bytes(weights.plan)
+        self.multiplications_per_token = self.architecture.multiplications_per_token
+        self.multiplications_per_position = self.architecture.multiplications_per_position
         facts = (
-            _ARITHMETIC,
-            checksum,
-            self.architecture,
-            checkpoint.token_count,
-            precision,
-            self.act_precision,
+            f"({_ARITHMETIC}, {checksum!r}, {spell_architecture(self.architecture)}, "
+            f"{checkpoint.token_count}, {precision!r}, {self.act_precision!r})"
         )
-        self.fingerprint = "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        self.fingerprint = "fp_" + hashlib.sha256(facts.encode()).hexdigest()[:16]
+        self._threads = threads
+        self._lock = threading.RLock()  # re-entrant, so that a signal's handler may close the model
         self._memory = weights.memory
         self._transformer: Transformer | None = Transformer(
             self.architecture,
@@ -90,65 +98,78 @@ class Model:
     def _load(self, checkpoint: Checkpoint, weights: Weights, threads: int, progress: Progress) -> str:
         """Fills the weights, and gives their checksum."""
         worth_caching = self.precision != "fp32" and not checkpoint.random_weights
-        entry = CacheEntry(checkpoint, self.precision, weights) if worth_caching else None
-        if entry and (checksum := entry.load(threads)):
-            self.cache_path = entry.path
+        packed_file = PackedFile(checkpoint, self.precision, weights) if worth_caching else None
+        if packed_file and (checksum := packed_file.load(threads)):
+            self.cache_path = packed_file.path
             return checksum
-        calibrated = worth_caching and any(slot.four_bit for slot in weights.slots)
+        calibrated = worth_caching and any(place.four_bit for place in weights.plan)
         importance = calibrate(checkpoint, weights, self.kernel, threads, progress) if calibrated else {}
         weights.fill(checkpoint.tensors, importance, self.kernel, threads, progress)
         checksum = weights.checksum(threads)
-        if entry and entry.save(checksum):
-            self.cache_path = entry.path
+        if packed_file and packed_file.save(checksum):
+            self.cache_path = packed_file.path
         return checksum
 
-    @property
-    def _native(self) -> Transformer:
-        if self._transformer is None:
-            raise ModelError("The model has been closed.")
-        return self._transformer
+    @contextmanager
+    def _locked(self) -> Iterator[Transformer]:
+        with self._lock:
+            if self._transformer is None:
+                raise ModelError("The model has been closed.")
+            yield self._transformer
 
     @property
     def threads(self) -> int:
-        return self._native.threads
+        """How many threads run a step. Setting it waits for the step that is running."""
+        return self._threads
 
     @threads.setter
     def threads(self, threads: int) -> None:
-        self._native.set_threads(_checked_threads(threads))
+        with self._locked() as transformer:
+            transformer.set_threads(_checked_threads(threads))
+            self._threads = threads
 
     def allocate_kv(self, num_blocks: int) -> None:
         """Replaces the pool. Its memory is taken only as blocks are first written."""
         size = num_blocks * block_bytes(self.architecture, self.precision != "fp32")
         try:
-            self._native.set_pool(machine.allocate(size))
+            pool = machine.allocate(size)
         except (OSError, OverflowError):
             raise SettingError(
                 f"Cannot reserve {size >> 20:,} MB for the KV cache: lower its size."
             ) from None
+        with self._locked() as transformer:
+            transformer.set_pool(pool)
 
     def run(self, chunks: Sequence[Chunk]) -> list[list[Picked]]:
-        """One step, without the GIL. Gives each chunk's picks."""
-        return self._native.run(chunks)
+        """Runs one step without the GIL, and gives the answers to each chunk's picks."""
+        with self._locked() as transformer:
+            return transformer.run(chunks)
 
     def record_seconds(self) -> NDArray[np.float64]:
         """Gives sums to which later steps add their time, in the order of `STAGE_NAMES`."""
-        return self._native.record_seconds()
+        with self._locked() as transformer:
+            return transformer.record_seconds()
 
     def scan_weights(self) -> float:
         """Reads all the weights once, and gives the seconds that it took."""
-        return machine.time_scan(self._memory, self.threads)
+        with self._locked():
+            return machine.time_scan(self._memory, self._threads)
 
     def lock_pages(self) -> int:
         """Keeps the weights out of swap, and gives their size. `OSError` if the system refuses."""
-        return _set_lock(self._memory, "mlock")
+        with self._locked():
+            return _call_on_pages(self._memory, "mlock")
 
     def unlock_pages(self) -> int:
-        return _set_lock(self._memory, "munlock")
+        """Lets the weights be swapped again, and gives their size."""
+        with self._locked():
+            return _call_on_pages(self._memory, "munlock")
 
     def close(self) -> None:
-        """Returns the weights, the pool and the scratch to the system."""
-        self._transformer = None
-        self._memory = np.zeros(0, np.uint8)
+        """Returns the weights, the pool and the scratch to the system, once no step is running."""
+        with self._lock:
+            self._transformer = None
+            self._memory = np.zeros(0, np.uint8)
 
 
 def _choose_activations(precision: str, act_precision: str | None) -> str:
@@ -168,8 +189,8 @@ def _choose_kernel(kernel: str) -> str:
 
 
 def _checked_threads(threads: int) -> int:
-    if not 1 <= threads <= machine.MAX_THREADS:
-        raise SettingError(f"threads must be from 1 to {machine.MAX_THREADS}, not {threads}.")
+    if not 1 <= threads <= MAX_THREADS:
+        raise SettingError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
     return threads
 
 
@@ -190,7 +211,7 @@ def _check_memory(checkpoint: Checkpoint, precision: str) -> None:
         )
 
 
-def _set_lock(memory: NDArray[np.uint8], call: str) -> int:
+def _call_on_pages(memory: NDArray[np.uint8], call: str) -> int:
     if ctypes.CDLL(None, use_errno=True)[call](
         ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size)
     ):

@@ -1,63 +1,108 @@
-"""The description that drives the one forward pass, and the weights that go with it."""
+"""The description that drives the one forward pass."""
 
-from typing import Literal, Protocol
+from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
-
-class Rope(msgspec.Struct, frozen=True):
-    """Rotates channel i of a head with channel i + len(frequencies). Later channels pass unchanged."""
-
-    frequencies: tuple[float, ...]  # radians a position, with any scaling applied
-    magnitude: float = 1.0  # multiplies cosine and sine
-
-
-class Layer(msgspec.Struct, frozen=True):
-    """What may differ from one layer to the next."""
-
-    rope: Rope | None
-    window: int | None = None  # a query sees this many positions, its own included
+from cism_core.spec.layers import Activation, KvShape, Layer, Sublayer
+from cism_core.spec.tensors import TensorSpec
 
 
 class Architecture(msgspec.Struct, frozen=True, kw_only=True):
+    """All that decides a model's maths, apart from the values of its weights."""
+
     model_type: str
     vocab_size: int
     max_context: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[Layer, ...]
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    attention_scale: float  # multiplies query . key
+    biases: frozenset[str] = frozenset()  # the norms and projections that add one, by part
+    learned_positions: bool = False  # a position has an embedding, which is added to the token's
+    tied_head: bool = False  # the embedding serves as the head
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # multiplies what attention and the MLP add to the stream
+    residual_scale: float = 1.0  # multiplies each branch as it is added to the stream
     logit_scale: float = 1.0  # multiplies the logits
 
+    def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
+        """Each mixer and feed-forward in the order that they run, with the number of its layer."""
+        for number, layer in enumerate(self.layers):
+            yield number, layer.mixer
+            yield number, layer.feed_forward
 
-class Tensor(Protocol):
-    """A vector, or a matrix of shape (outputs, inputs), that is read a slice at a time."""
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every tensor by name, in the order of use; the embeddings, which give only rows, come last."""
+        weights = [
+            replace(spec, layer=number, site=spec.site and f"{number}.{spec.site}")
+            for number, sublayer in self.sublayers()
+            for spec in sublayer.tensors(self.hidden_size)
+        ]
+        weights += [TensorSpec("final_norm", (self.hidden_size,), "norm"), self.head]
+        if not self.tied_head:
+            weights.append(TensorSpec("embedding", self.head.shape, "embedding"))
+        if self.learned_positions:
+            shape = (self.max_context, self.hidden_size)
+            weights.append(TensorSpec("position_embedding", shape, "position_embedding"))
+
+        specs = []
+        for weight in weights:
+            specs.append(weight)
+            if weight.part in self.biases:
+                specs.append(TensorSpec(weight.part, weight.shape[:1], "bias", layer=weight.layer))
+        return {spec.name: spec for spec in specs}
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def head(self) -> TensorSpec:
+        """The matrix that gives the logits."""
+        part = "embedding" if self.tied_head else "head"
+        return TensorSpec(part, (self.vocab_size, self.hidden_size), "head", "head_input")
 
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        """Rows `start` to `stop`: C-contiguous and finite, or a `ModelError`."""
+    @property
+    def caches(self) -> list[KvShape]:
+        """What the layers keep of a sequence, in their order."""
+        return [sublayer.cache for _, sublayer in self.sublayers() if sublayer.cache]
 
+    @property
+    def multiplications_per_token(self) -> int:
+        """What a token at position 0 costs in all the layers."""
+        return sum(sublayer.multiplications_per_token(self.hidden_size) for _, sublayer in self.sublayers())
 
-# Tensors go by these names. The forward pass skips a part whose tensor, marked ?, is absent.
-#
-#   embedding, position_embedding?, final_norm, head? (absent when tied to the embedding)
-#   and for layer n, after "n.":
-#     attention_norm, query, key, value, query_norm?, key_norm?, output, output_norm?,
-#     mlp_norm, gate?, up, down, down_norm?
-#
-# Any norm, and any matrix of a layer, may have a bias: its name and ".bias". A norm's weight is the
-# plain multiplier. `query_norm` and `key_norm` act on each head, before the rotation. `output_norm`
-# and `down_norm` act on a branch before it joins the stream.
-Tensors = dict[str, Tensor]
+    @property
+    def multiplications_per_position(self) -> int:
+        """What each earlier position adds to that, at most."""
+        return sum(sublayer.multiplications_per_position for _, sublayer in self.sublayers())
+
+    # A summary for people. Code that runs a model asks each layer.
+
+    @property
+    def heads(self) -> int:
+        """The first layer's query heads."""
+        return self.layers[0].mixer.heads
+
+    @property
+    def kv_heads(self) -> int:
+        """The first layer's heads of keys and values."""
+        return self.layers[0].mixer.kv_heads
+
+    @property
+    def head_size(self) -> int:
+        """The channels in each of the first layer's heads."""
+        return self.layers[0].mixer.head_size
+
+    @property
+    def attention_scale(self) -> float:
+        """What multiplies query . key in the first layer."""
+        return self.layers[0].mixer.scale
+
+    @property
+    def mlp_size(self) -> int:
+        """The inner width of the first layer's MLP."""
+        return self.layers[0].feed_forward.size
+
+    @property
+    def activation(self) -> Activation:
+        """The activation of the first layer's MLP."""
+        return self.layers[0].feed_forward.activation

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from cism_core.api.errors import ModelError
+from cism_core.api.options import Progress
 from cism_core.host import machine
 from cism_core.loading.checkpoint import Checkpoint
-from cism_core.loading.hub import Progress
-from cism_core.native.attention import block_bytes
+from cism_core.native.paged_attention import block_bytes
 from cism_core.native.transformer import Transformer
 from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Pick, Sampler
 from cism_core.weights.packed import Importance, Weights
@@ -23,14 +23,13 @@ _TEXTS = 32
 _LENGTH = 128
 _AT_ONCE = 8
 KV_TOKENS = _AT_ONCE * _LENGTH
-_SITES = {"query": 0, "key": 0, "value": 0, "output": 1, "gate": 2, "up": 2, "down": 3}
 _FLOOR = 1e-3  # of a matrix's median: an input that these texts never used may still matter a little
 
 
 def calibrate(
     checkpoint: Checkpoint, weights: Weights, kernel: str, threads: int, progress: Progress
 ) -> Importance:
-    """The mean square of each input of the 4-bit slots, relative to the slot's largest. Fills `weights`."""
+    """The mean square of each input of each 4-bit matrix, relative to its largest. Fills `weights`."""
     weights.fill(checkpoint.tensors, {}, kernel, threads, lambda _, done: progress("calibrating", done / 5))
     transformer = Transformer(
         checkpoint.architecture,
@@ -49,12 +48,11 @@ def calibrate(
             progress("calibrating", 0.2 + 0.8 * (first + done * _AT_ONCE) / _TEXTS)
 
     importance = {}
-    for slot in weights.slots:
-        if slot.four_bit:
-            layer, _, part = slot.name.partition(".")
-            sums = (squares[int(layer), _SITES[part]] if slot.in_body else squares[-1, 0])[: slot.shape[1]]
+    for place in weights.plan:
+        if place.four_bit and place.source.site:
+            sums = squares[place.source.site][: place.source.shape[1]]
             sums = sums + (_FLOOR * np.median(sums) + 1e-12 * sums.max() + 1e-30)
-            importance[slot.name] = (sums / sums.max()).astype(np.float32)
+            importance[place.name] = (sums / sums.max()).astype(np.float32)
     return importance
 
 

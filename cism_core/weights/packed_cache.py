@@ -25,24 +25,30 @@ _log = logging.getLogger("cism")
 
 
 class Header(msgspec.Struct, frozen=True):
+    """The first line of a packed file."""
+
     version: int
     key: str  # a hash of the checkpoint's identity and every tensor's format
     checksum: str
 
 
 def cache_folder() -> Path:
+    """Where CISM keeps what it can make again."""
     if chosen := os.environ.get("CISM_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cism")
 
 
-class CacheEntry:
+class PackedFile:
+    """The file that holds, or will hold, a checkpoint's weights at one precision."""
+
     def __init__(self, checkpoint: Checkpoint, precision: str, weights: Weights) -> None:
         self._weights = weights
-        self._key = _digest((checkpoint.identity, weights.slots, weights.memory.size))
+        self._key = _key(checkpoint, weights)
         # Named for the folder and not its contents, so that an edited model replaces its stale file.
         name = re.sub(r"[^\w.-]+", "--", checkpoint.model_id, flags=re.ASCII)[-80:]
-        self.path = cache_folder() / f"{name}-{_digest(str(checkpoint.folder))[:12]}-{precision}.weights"
+        source = _digest(repr(str(checkpoint.folder)))[:12]
+        self.path = cache_folder() / f"{name}-{source}-{precision}.weights"
 
     def load(self, threads: int) -> str | None:
         """Fills the weights and gives their checksum; or gives None, and leaves them zeroed."""
@@ -56,7 +62,7 @@ class CacheEntry:
                 return header.checksum
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError, msgspec.DecodeError):
+        except (OSError, ValueError, RecursionError):
             pass
         _log.warning("The packed weights in %s are damaged or unreadable; packing them again.", self.path)
         self._weights.memory.fill(0)
@@ -87,5 +93,15 @@ class CacheEntry:
         return True
 
 
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+def _key(checkpoint: Checkpoint, weights: Weights) -> str:
+    """The text that is hashed is part of the format: released files are found by it, so it never changes."""
+    places = ", ".join(
+        f"Slot(name={place.name!r}, source={place.source.name!r}, shape={place.source.shape!r}, "
+        f"format={place.format!r})"
+        for place in weights.plan
+    )
+    return _digest(f"({checkpoint.identity!r}, [{places}], {weights.memory.size})")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,95 +1,79 @@
-"""Which format each tensor takes at each precision."""
+"""The packing plan: which format each tensor takes at each precision, and its place in memory."""
 
 import math
-from typing import Literal
+from typing import get_args
 
 import msgspec
 
 from cism_core.api.errors import SettingError
-from cism_core.loading.checkpoint import Checkpoint
+from cism_core.api.options import Precision
 from cism_core.native.matmul import packed_bytes
-
-Format = Literal["fp32", "int8", "int4", "fp4"]
+from cism_core.native.packed import PLANES, Format
+from cism_core.spec.architecture import Architecture
+from cism_core.spec.tensors import TensorSpec
 
 BODY_FORMATS: dict[str, Format] = {"fp32": "fp32", "int8": "int8", "hybrid-int4": "int4", "hybrid-fp4": "fp4"}
-PRECISIONS = tuple(BODY_FORMATS)
-PLANES = 8
-# The order of use, which is the order in memory: prefetching runs on from one matrix into the next.
-_LAYER_ORDER = (
-    *("attention_norm", "query", "key", "value", "query_norm", "key_norm", "output", "output_norm"),
-    *("mlp_norm", "gate", "up", "down", "down_norm"),
-)
+PRECISIONS: tuple[str, ...] = get_args(Precision)
 
 
-class Slot(msgspec.Struct, frozen=True):
+class Placement(msgspec.Struct, frozen=True):
     """One tensor's place among the packed weights."""
 
-    name: str
-    source: str  # the checkpoint's tensor
-    shape: tuple[int, ...]
+    name: str  # that of its source, unless it is a second copy
+    source: TensorSpec
     format: Format
 
     @property
     def extent(self) -> tuple[int, int]:
         """Bytes of data, and bytes in each plane."""
-        if len(self.shape) == 1:
-            return -(-self.shape[0] // 32) * 32 * 4, 0  # plain floats, padded as a matrix's rows are
-        return packed_bytes(self.format, *self.shape)
+        shape = self.source.shape
+        if len(shape) == 1:
+            return -(-shape[0] // 32) * 32 * 4, 0  # plain floats, padded as a matrix's rows are
+        return packed_bytes(self.format, *shape)
 
     @property
     def size(self) -> int:
+        """Bytes in all."""
         data, plane = self.extent
         return data + PLANES * plane
 
     @property
-    def in_body(self) -> bool:
-        return len(self.shape) == 2 and self.name[0].isdigit()
-
-    @property
     def four_bit(self) -> bool:
+        """Whether it is packed to 4 bits, which takes calibration."""
         return self.format in ("int4", "fp4")
 
 
-def plan_slots(checkpoint: Checkpoint, precision: str) -> list[Slot]:
+def plan_packing(architecture: Architecture, precision: str) -> list[Placement]:
+    """In the order of use, which is the order in memory: prefetching runs on from one matrix to the next."""
     if precision not in BODY_FORMATS:
         raise SettingError(f"Unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}.")
-    body, tensors = BODY_FORMATS[precision], checkpoint.tensors
+    body = BODY_FORMATS[precision]
     wide: Format = "fp32" if body == "fp32" else "int8"
-    layers = len(checkpoint.architecture.layers)
 
-    def slot(name: str, format: Format, source: str | None = None) -> Slot:
-        shape = tensors[source or name].shape
-        return Slot(name, source or name, shape, format if len(shape) == 2 else "fp32")
-
-    slots = [
-        slot(name, wide if _sensitive(part, layer, layers) else body)
-        for layer in range(layers)
-        for part in _LAYER_ORDER
-        for name in (f"{layer}.{part}", f"{layer}.{part}.bias")
-        if name in tensors
-    ]
-    slots += [slot(name, "fp32") for name in ("final_norm", "final_norm.bias") if name in tensors]
-    if body != wide:
-        slots.append(slot("screen", "int4", "head" if "head" in tensors else "embedding"))
-    slots += [slot(name, wide) for name in ("head", "embedding") if name in tensors]
-    if "position_embedding" in tensors:
-        slots.append(slot("position_embedding", "fp32"))
-    return slots
+    plan = []
+    for spec in architecture.tensors().values():
+        if spec.role == "head" and body != wide:  # a 4-bit copy finds the logits that are worth 8 bits
+            plan.append(Placement("screen", spec, "int4"))
+        if spec.role == "projection":
+            format = wide if _is_sensitive(spec, len(architecture.layers)) else body
+        else:
+            format = wide if spec.role in ("head", "embedding") else "fp32"
+        plan.append(Placement(spec.name, spec, format))
+    return plan
 
 
-def _sensitive(part: str, layer: int, layers: int) -> bool:
-    """Where 8 bits cut the KL divergence most for their size, as measured on SmolLM2 and Granite."""
-    return part == "value" or (part == "down" and layer >= layers - layers // 10)
+def _is_sensitive(spec: TensorSpec, layers: int) -> bool:
+    in_last_tenth = spec.layer in range(layers - layers // 10, layers)
+    return spec.sensitivity == "everywhere" or (spec.sensitivity == "last_layers" and in_last_tenth)
 
 
-def body_bits(slots: list[Slot]) -> float:
+def body_bits(plan: list[Placement]) -> float:
     """Bits for each weight of the layers' matrices, scales included."""
-    body = [slot for slot in slots if slot.in_body]
-    return 8 * sum(slot.size for slot in body) / sum(math.prod(slot.shape) for slot in body)
+    body = [place for place in plan if place.source.role == "projection"]
+    return 8 * sum(place.size for place in body) / sum(math.prod(place.source.shape) for place in body)
 
 
-def decode_bytes(slots: list[Slot]) -> int:
+def decode_bytes(plan: list[Placement]) -> int:
     """The weights that decoding one token reads in full. Embeddings and a screened head give a few rows."""
-    sizes = {slot.name: slot.size for slot in slots}
-    head = next(sizes[name] for name in ("screen", "head", "embedding") if name in sizes)
-    return head + sum(slot.size for slot in slots if slot.in_body)
+    head = min(place.size for place in plan if place.source.role == "head")
+    return head + sum(place.size for place in plan if place.source.role == "projection")

@@ -5,6 +5,7 @@ import pytest
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.checkpoint import open_checkpoint
+from cism_core.loading.families import FAMILIES, Family
 from tests import reference, tiny
 from tests.tiny.weights import encode_safetensors, make_tensors
 
@@ -283,3 +284,19 @@ def test_weights_that_are_not_finite_are_refused_when_read(folder, value):
     save(folder, tensors)
     with pytest.raises(ModelError, match=f"{UP} in model.safetensors holds NaN or infinity"):
         open_checkpoint(folder).tensors["1.up"].read()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda names: names | {"router": "layers.{}.mlp.router"}, "'router', which no layer reads"),
+        (lambda names: names | {"key_norm": "layers.{}.k_norm"}, "'key_norm', which no layer reads"),
+        (lambda names: {part: names[part] for part in names.keys() - {"up"}}, "no tensor for 'up'"),
+    ],
+)
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_a_family_must_name_just_the_tensors_that_its_layers_read(
+    folder, monkeypatch, change, cause, random_weights
+):
+    monkeypatch.setitem(FAMILIES, "llama", Family(tensors=change(FAMILIES["llama"].tensors)))
+    assert cause in refusal(folder, random_weights=random_weights)

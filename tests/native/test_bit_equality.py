@@ -1,5 +1,6 @@
 """Logits depend on the tokens alone: not on the batch, the chunks, the blocks, the threads or the kernel."""
 
+import itertools
 from array import array
 
 import numpy as np
@@ -30,9 +31,10 @@ def assert_same_bits(found, expected):
 def test_every_family_gives_the_same_bits_however_it_is_run(tiny_model, name, precision):
     tokens = random_tokens(290)  # 19 blocks, two attention spans, two slices, and past every window
     (expected,) = logits_of(load(tiny_model(name), precision=precision, threads=1), [tokens])
+    sizes = itertools.cycle([37, 5, 1, 16])
     for index, kernel in enumerate(reversed(kernels())):
         model = load(tiny_model(name), precision=precision, kernel=kernel, threads=2 + index % 2)
-        found = logits_of(model, [random_tokens(20, seed=1), tokens], [3, (37, 5, 1, 16)[index]], seed=index)
+        found = logits_of(model, [random_tokens(20, seed=1), tokens], [3, next(sizes)], seed=index)
         assert_same_bits(found[1], expected)
 
 
@@ -76,7 +78,8 @@ def test_stale_entries_in_the_pool_reach_no_sum(tiny_model, precision):
     model = load(tiny_model("mistral"), precision=precision)
     tokens = random_tokens(300)
     (expected,) = logits_of(model, [tokens])
-    model._native.set_pool(np.full(BLOCKS * (16 * model.kv_bytes_per_token + 64), 0xFF, np.uint8))  # all NaN
+    all_nan = np.full(BLOCKS * (16 * model.kv_bytes_per_token + 64), 0xFF, np.uint8)
+    model._transformer.set_pool(all_nan)
     assert_same_bits(logits_of(model, [tokens], [5])[0], expected)
 
 

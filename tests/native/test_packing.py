@@ -5,8 +5,9 @@ import pytest
 
 from cism_core.host.machine import kernels
 from cism_core.native.packing import pack
+from cism_core.spec.tensors import TensorSpec
 from cism_core.weights.packed import Weights
-from cism_core.weights.precisions import Slot
+from cism_core.weights.precisions import Placement
 from tests.native.steps import load, log_softmax, logits_of, random_tokens
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -14,7 +15,7 @@ ROWS, COLUMNS, UNITS, GROUPS = 97, 101, 4, 4
 
 
 def packed(matrix, format, importance=None, kernel="portable", threads=1):
-    weights = Weights([Slot("matrix", "matrix", matrix.shape, format)])
+    weights = Weights([Placement("matrix", TensorSpec("matrix", matrix.shape, "projection"), format)])
     pack(matrix, importance, weights.tensors["matrix"], kernel, threads)
     return weights.tensors["matrix"]
 

@@ -1,4 +1,4 @@
-"""Paged attention: what a layer remembers about a sequence, and how queries read it.
+"""Paged attention: how keys and values are stored, and how queries read them.
 
 Positions are cut into spans at fixed multiples of 256. A query gets a softmax for each span, and merges
 them from first to last. A long prompt gives one thread all of a query's spans; a few decoding queries deal
@@ -10,7 +10,7 @@ from libc.stdint cimport uint16_t
 from libc.string cimport memcpy
 
 from cism_core.native.kernels cimport LANES, Product, count_of, round_up
-from cism_core.native.team cimport share
+from cism_core.native.team cimport parallel_for
 
 cdef enum:
     SPAN = 256
@@ -19,19 +19,24 @@ cdef enum:
     PIECES = 512  # room for (tile, KV head, span) softmaxes that wait to be merged
 
 
-cdef struct Job:
-    const Attention *attention
+cdef struct AttentionPass:
+    const PagedAttention *attention
     const Schedule *plan
-    int layer
+    size_t kv_offset  # where the layer's keys start in a block
     int window
-    float *scratch
+    float *scratch  # (threads, scratch_stride)
+    size_t scratch_stride
     float *out
     size_t out_stride
 
 
+cdef size_t token_bytes(object cache, bint half) except 0:
+    """What one token takes in the pool, for one layer's `KvShape`."""
+    return 2 * cache.heads * round_up(cache.head_size, LANES) * (2 if half else 4)
+
+
 def kv_bytes_per_token(architecture, bint half):
-    cdef size_t head = 2 * round_up(architecture.head_size, LANES) * (2 if half else 4)
-    return len(architecture.layers) * architecture.kv_heads * head
+    return sum([token_bytes(cache, half) for cache in architecture.caches])
 
 
 def block_bytes(architecture, bint half):
@@ -39,42 +44,44 @@ def block_bytes(architecture, bint half):
     return LANES * kv_bytes_per_token(architecture, half) | 64
 
 
-cdef void prepare_attention(Attention *attention, Arena arena, const Tiles *tiles, object architecture,
-                            bint half, int max_tokens) except *:
+cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles *tiles, const KvPool *pool,
+                            object kind, int max_tokens) except *:
     attention.tiles = tiles
-    attention.kv_heads = architecture.kv_heads
-    attention.group = architecture.heads // architecture.kv_heads
-    attention.head_size = architecture.head_size
-    attention.width = round_up(architecture.head_size, LANES)
+    attention.pool = pool
+    attention.kv_heads = kind.kv_heads
+    attention.group = kind.heads // kind.kv_heads
+    attention.head_size = kind.head_size
+    attention.width = round_up(kind.head_size, LANES)
     attention.max_tokens = max_tokens
-    attention.half = half
-    attention.block_stride = block_bytes(architecture, half)
-    attention.keys_bytes = LANES * attention.width * (2 if half else 4)
-    attention.queries = <float *>arena.zeros(max_tokens * architecture.heads * attention.width, sizeof(float))
+    attention.keys_bytes = LANES * attention.width * (2 if pool.half else 4)
+    attention.schedule.work = <QueryTile *>arena.zeros(max_tokens * attention.group, sizeof(QueryTile))
+    attention.queries = <float *>arena.zeros(max_tokens * kind.heads * attention.width, sizeof(float))
     attention.pieces = <float *>arena.zeros(PIECES * softmaxes_size(attention), sizeof(float))
 
 
-cdef inline size_t softmaxes_size(const Attention *attention) noexcept nogil:
+cdef inline size_t softmaxes_size(const PagedAttention *attention) noexcept nogil:
     return TILE_ROWS * (LANES + attention.width)
 
 
-cdef size_t attention_scratch(const Attention *attention) noexcept nogil:
+cdef size_t attention_scratch(const PagedAttention *attention) noexcept nogil:
     """Floats for one thread: a tile's scores, its softmaxes for one span, and those merged so far."""
     return TILE_ROWS * SPAN + 2 * softmaxes_size(attention)
 
 
-cdef inline int position_of(const Attention *attention, const Schedule *plan, const Tile *tile,
+cdef inline int position_of(const PagedAttention *attention, const Schedule *plan, const QueryTile *tile,
                             int row) noexcept nogil:
     return plan.tokens[tile.first_token].position + (tile.first_row + row) // attention.group
 
 
-cdef inline int spans_of(const Attention *attention, const Schedule *plan, const Tile *tile) noexcept nogil:
+cdef inline int spans_of(const PagedAttention *attention, const Schedule *plan,
+                         const QueryTile *tile) noexcept nogil:
     return position_of(attention, plan, tile, tile.rows - 1) // SPAN + 1
 
 
-cdef Schedule schedule(const Attention *attention, const Token *tokens, int count, int threads,
-                       Tile *work) noexcept nogil:
-    """Cuts each run of a sequence's tokens into tiles of query rows. It serves every layer."""
+cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int count,
+                           int threads) noexcept nogil:
+    """Cuts each run of a sequence's tokens into tiles of query rows, for the slice that is about to run."""
+    cdef QueryTile *work = attention.schedule.work
     cdef Schedule plan = Schedule(tokens, work, 0, 0, False)
     cdef int first = 0, end, i, row, rows
     while first < count:
@@ -85,34 +92,35 @@ cdef Schedule schedule(const Attention *attention, const Token *tokens, int coun
         rows = (end - first) * attention.group
         for i in range(count_of(rows, TILE_ROWS)):
             row = i * TILE_ROWS
-            work[plan.tiles] = Tile(first, row, min(TILE_ROWS, rows - row), plan.spans)
+            work[plan.tiles] = QueryTile(first, row, min(TILE_ROWS, rows - row), plan.spans)
             plan.spans += spans_of(attention, &plan, &work[plan.tiles])
             plan.tiles += 1
         first = end
     plan.split = (plan.tiles < plan.spans and plan.tiles * attention.kv_heads < 8 * threads
                   and plan.spans * attention.kv_heads <= PIECES)
-    return plan
+    attention.schedule = plan
 
 
-cdef float *query_of(const Attention *attention, int token, int head) noexcept nogil:
+cdef float *query_of(const PagedAttention *attention, int token, int head) noexcept nogil:
     """Where a scaled, rotated query belongs. The heads that share a KV head are neighbours."""
     cdef size_t row = (head // attention.group * attention.max_tokens + token) * attention.group
     return attention.queries + (row + head % attention.group) * attention.width
 
 
-cdef inline char *keys_of(const Attention *attention, int layer, int kv_head, int block) noexcept nogil:
-    cdef size_t head = layer * attention.kv_heads + kv_head
-    return attention.pool + block * attention.block_stride + 2 * head * attention.keys_bytes
+cdef inline char *keys_of(const PagedAttention *attention, size_t kv_offset, int kv_head,
+                          int block) noexcept nogil:
+    cdef char *layer = attention.pool.memory + block * attention.pool.block_stride + kv_offset
+    return layer + 2 * kv_head * attention.keys_bytes
 
 
-cdef void remember(const Attention *attention, int layer, int kv_head, const Token *token, const float *key,
-                   const float *value) noexcept nogil:
+cdef void store_kv(const PagedAttention *attention, size_t kv_offset, int kv_head, const Token *token,
+                   const float *key, const float *value) noexcept nogil:
     """Stores a key and a value, each padded with zeros to the attention's width."""
-    cdef char *keys = keys_of(attention, layer, kv_head, token.block_table[token.position // LANES])
+    cdef char *keys = keys_of(attention, kv_offset, kv_head, token.block_table[token.position // LANES])
     cdef char *values = keys + attention.keys_bytes
     cdef int i, slot = token.position % LANES, width = attention.width
     cdef uint16_t *row = <uint16_t *>values + slot * width
-    if attention.half:
+    if attention.pool.half:
         attention.tiles.narrow(key, width, row)  # the value's row serves as scratch for a moment
         for i in range(width):
             (<uint16_t *>keys)[i * LANES + slot] = row[i]
@@ -123,42 +131,45 @@ cdef void remember(const Attention *attention, int layer, int kv_head, const Tok
         memcpy(<float *>values + slot * width, value, width * sizeof(float))
 
 
-cdef void attend(Worker *worker, const Attention *attention, const Schedule *plan, int layer, int window,
-                 float *scratch, float *out, size_t out_stride) noexcept nogil:
+cdef void attend(Worker *worker, const PagedAttention *attention, size_t kv_offset, int window,
+                 float *scratch, size_t scratch_stride, float *out, size_t out_stride) noexcept nogil:
     """Fills out[token] with (heads, head_size). `window` is 0 for a layer that sees everything."""
-    cdef Job job = Job(attention, plan, layer, window, scratch, out, out_stride)
+    cdef const Schedule *plan = &attention.schedule
+    cdef AttentionPass job = AttentionPass(attention, plan, kv_offset, window, scratch, scratch_stride, out,
+                                           out_stride)
     if plan.split:
-        share(worker, attention.kv_heads * plan.spans, span_task, &job)
-    share(worker, attention.kv_heads * plan.tiles, tile_task, &job)
+        parallel_for(worker, attention.kv_heads * plan.spans, span_task, &job)
+    parallel_for(worker, attention.kv_heads * plan.tiles, tile_task, &job)
 
 
-cdef inline int first_seen(const Job *job, int position) noexcept nogil:
+cdef inline int first_seen(const AttentionPass *job, int position) noexcept nogil:
     return max(0, position + 1 - job.window) if job.window else 0
 
 
-cdef inline float *piece_of(const Job *job, const Tile *tile, int kv_head, int span) noexcept nogil:
+cdef inline float *piece_of(const AttentionPass *job, const QueryTile *tile, int kv_head,
+                            int span) noexcept nogil:
     cdef size_t number = kv_head * job.plan.spans + tile.first_span + span
     return job.attention.pieces + number * softmaxes_size(job.attention)
 
 
 cdef void span_task(void *context, int task, int thread) noexcept nogil:
-    cdef const Job *job = <Job *>context
+    cdef const AttentionPass *job = <AttentionPass *>context
     cdef int kv_head = task // job.plan.spans, span = task % job.plan.spans
-    cdef const Tile *tile = job.plan.work + job.plan.tiles - 1
+    cdef const QueryTile *tile = job.plan.work + job.plan.tiles - 1
     while tile.first_span > span:
         tile -= 1
     span -= tile.first_span
     if span >= first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN:
-        attend_span(job, tile, kv_head, span, job.scratch + thread * attention_scratch(job.attention),
+        attend_span(job, tile, kv_head, span, job.scratch + thread * job.scratch_stride,
                     piece_of(job, tile, kv_head, span))
 
 
 cdef void tile_task(void *context, int task, int thread) noexcept nogil:
-    cdef const Job *job = <Job *>context
-    cdef const Attention *attention = job.attention
+    cdef const AttentionPass *job = <AttentionPass *>context
+    cdef const PagedAttention *attention = job.attention
     cdef int kv_head = task // job.plan.tiles, size = LANES + attention.width
-    cdef const Tile *tile = job.plan.work + task % job.plan.tiles
-    cdef float *scores = job.scratch + thread * attention_scratch(attention)
+    cdef const QueryTile *tile = job.plan.work + task % job.plan.tiles
+    cdef float *scores = job.scratch + thread * job.scratch_stride
     cdef float *merged = scores + TILE_ROWS * SPAN
     cdef float *piece = merged + softmaxes_size(attention)
     cdef float *out
@@ -185,7 +196,7 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
         merged += size
 
 
-cdef void find_next_keys(const Job *job, const Tile *tile, int kv_head, int span, int count,
+cdef void find_next_keys(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, int count,
                          const char **keys) noexcept nogil:
     """The first blocks of the span that comes next in the order of tasks, to prefetch."""
     span += 1
@@ -196,15 +207,16 @@ cdef void find_next_keys(const Job *job, const Tile *tile, int kv_head, int span
             kv_head += 1  # past the last head lies the next layer's first
         span = first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN
     cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
-    cdef int i, last = position_of(job.attention, job.plan, tile, tile.rows - 1) // LANES
+    cdef int i, block, last = position_of(job.attention, job.plan, tile, tile.rows - 1) // LANES
     for i in range(count):
-        keys[i] = keys_of(job.attention, job.layer, kv_head, block_table[min(span * SPAN_BLOCKS + i, last)])
+        block = block_table[min(span * SPAN_BLOCKS + i, last)]
+        keys[i] = keys_of(job.attention, job.kv_offset, kv_head, block)
 
 
-cdef void attend_span(const Job *job, const Tile *tile, int kv_head, int span, float *scores,
+cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scores,
                       float *piece) noexcept nogil:
     """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
-    cdef const Attention *attention = job.attention
+    cdef const PagedAttention *attention = job.attention
     cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
     cdef int last = position_of(attention, job.plan, tile, tile.rows - 1)
     cdef int start = first_seen(job, position_of(attention, job.plan, tile, 0)) // LANES * LANES
@@ -216,13 +228,13 @@ cdef void attend_span(const Job *job, const Tile *tile, int kv_head, int span, f
     cdef const char *next_keys[SPAN_BLOCKS]
     cdef int i, row, position, size = LANES + attention.width
     for i in range(blocks):
-        keys[i] = keys_of(attention, job.layer, kv_head, block_table[start // LANES + i])
+        keys[i] = keys_of(attention, job.kv_offset, kv_head, block_table[start // LANES + i])
         values[i] = keys[i] + attention.keys_bytes
     find_next_keys(job, tile, kv_head, span, blocks, next_keys)
 
     cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
     cdef Product product = Product(queries + tile.first_row * attention.width, attention.width, tile.rows,
-                                   &keys[0], &values[0], attention.half, scores, SPAN)
+                                   &keys[0], &values[0], attention.pool.half, scores, SPAN)
     attention.tiles.multiply_panels(&product, blocks, attention.head_size)
 
     cdef float *line
@@ -236,5 +248,6 @@ cdef void attend_span(const Job *job, const Tile *tile, int kv_head, int span, f
         piece[row * size] = attention.tiles.maximum(line, blocks * LANES)
         piece[row * size + 1] = attention.tiles.exponentiate(line, blocks * LANES, piece[row * size], 1, line)
 
-    product = Product(scores, SPAN, tile.rows, &values[0], &next_keys[0], attention.half, piece + LANES, size)
+    product = Product(scores, SPAN, tile.rows, &values[0], &next_keys[0], attention.pool.half,
+                      piece + LANES, size)
     attention.tiles.mix_values(&product, positions, attention.width)

@@ -1,0 +1,27 @@
+from cism_core.native.arena cimport Arena
+from cism_core.native.matmul cimport Inputs, Matrix
+from cism_core.native.workspace cimport Norm, Workspace
+
+
+cdef class Builder:
+    cdef Arena arena
+    cdef Workspace *workspace
+    cdef bint quantise  # activations become 8-bit codes
+    cdef str prefix  # of the tensors of the layer that is being built
+    cdef size_t kv_offset  # where in a block the next layer's keys start
+    cdef dict declared  # name: TensorSpec
+    cdef dict untaken  # name: Packed
+    cdef dict sites  # name: row of `Workspace.squares`
+    cdef dict addresses  # key: shared memory
+
+    cdef object take(self, str name)
+    cdef const float *vector(self, str name) except? NULL
+    cdef Norm norm(self, str part) except *
+    cdef Matrix matrix(self, str part) except *
+    cdef int site(self, str part) except -1
+    cdef void check_all_taken(self) except *
+    cdef bint has_shared(self, object key) except -1
+    cdef void *shared(self, object key, size_t size) except NULL
+    cdef float *rows(self, object key, size_t stride) except NULL
+    cdef Inputs inputs(self, str key, int size, size_t stride) except *
+    cdef void reserve_scratch(self, size_t floats) noexcept

@@ -1,0 +1,2 @@
+class Builder:
+    """Hands each layer its tensors and its buffers. It has no Python methods."""

@@ -1,0 +1,1 @@
+"""Attention as a mixer. It has no Python names: `network` cimports it."""

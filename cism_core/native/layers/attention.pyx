@@ -1,0 +1,188 @@
+"""Attention as a mixer: the projections and the rotation around `paged_attention`."""
+
+from libc.math cimport cos, sin
+from libc.string cimport memcpy, memset
+
+from cism_core.native.kernels cimport LANES, UNIT, round_up
+from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
+from cism_core.native.paged_attention cimport (
+    PagedAttention, Token, attend, attention_scratch, prepare_attention, query_of, schedule_queries, store_kv,
+    token_bytes,
+)
+from cism_core.native.team cimport parallel_for
+from cism_core.native.workspace cimport (
+    ATTEND, OUTPUT, QKV, ROTATE, ROW_GAP, SLICE_TOKENS, Frame, Norm, Workspace, apply_norm, end_stage,
+    observe, prefetch_following, rescale,
+)
+
+
+cdef struct Rotation:  # shared by the layers that have the same rope
+    int pairs
+    const float *frequencies
+    float magnitude
+    float *turns  # (tokens, 2, pairs): cosines, then sines
+
+
+cdef struct AttentionLayer:
+    Matrix qkv[3]
+    Norm query_norm
+    Norm key_norm
+    Matrix output
+    float scale
+    int window  # or 0
+    const Rotation *rotation  # or NULL
+    bint finds_turns  # it is the first layer with this rotation
+    PagedAttention *paged  # shared by the layers that have the same heads
+    size_t kv_offset  # of its keys and values, in a block
+
+    float *projected  # (tokens, queries + keys + values)
+    size_t projected_stride
+    Inputs attended  # (tokens, heads * head_size)
+    int attended_site
+
+
+cdef struct AttentionCall:
+    const AttentionLayer *layer
+    const Frame *frame
+
+
+cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) except *:
+    cdef AttentionLayer *layer = <AttentionLayer *>builder.arena.zeros(1, sizeof(AttentionLayer))
+    cdef const Workspace *workspace = builder.workspace
+    cdef int queries = kind.heads * kind.head_size, keys = kind.kv_heads * kind.head_size
+    layer.qkv[0] = builder.matrix("query")
+    layer.qkv[1] = builder.matrix("key")
+    layer.qkv[2] = builder.matrix("value")
+    layer.query_norm = builder.norm("query_norm")
+    layer.key_norm = builder.norm("key_norm")
+    layer.output = builder.matrix("output")
+    layer.scale = kind.scale
+    layer.window = kind.window or 0
+    if kind.rope is not None:
+        if 2 * len(kind.rope.frequencies) > kind.head_size:
+            raise ValueError("the rotation is wider than a head")
+        layer.finds_turns = not builder.has_shared(kind.rope)
+        layer.rotation = build_rotation(builder, kind.rope)
+
+    heads = ("heads", kind.heads, kind.kv_heads, kind.head_size)
+    cdef bint first_with_heads = not builder.has_shared(heads)
+    layer.paged = <PagedAttention *>builder.shared(heads, sizeof(PagedAttention))
+    if first_with_heads:
+        prepare_attention(layer.paged, builder.arena, workspace.tiles, workspace.kv_pool, kind, SLICE_TOKENS)
+        builder.reserve_scratch(max(attention_scratch(layer.paged), <size_t>2 * layer.paged.width))
+        sublayer.plan = plan_attention
+    layer.kv_offset = builder.kv_offset
+    builder.kv_offset += LANES * token_bytes(kind.cache, workspace.kv_pool.half)
+
+    layer.projected_stride = round_up(queries, UNIT) + 2 * round_up(keys, UNIT) + ROW_GAP
+    layer.projected = builder.rows("projected", layer.projected_stride)
+    layer.attended = builder.inputs("attended", queries, round_up(queries, UNIT) + ROW_GAP)
+    layer.attended_site = builder.site("output")
+
+    sublayer.input_norm = builder.norm("attention_norm")
+    sublayer.branch_norm = builder.norm("output_norm")
+    sublayer.input_site = builder.site("query")
+    sublayer.first_matrices = layer.qkv
+    sublayer.first_count = 3
+    sublayer.own = layer
+    sublayer.run = run_attention
+
+
+cdef const Rotation *build_rotation(Builder builder, object rope) except NULL:
+    cdef int i, pairs = len(rope.frequencies)
+    cdef Rotation *rotation = <Rotation *>builder.shared(rope, sizeof(Rotation))
+    cdef float *frequencies = <float *>builder.shared((rope, "frequencies"), pairs * sizeof(float))
+    for i in range(pairs):
+        frequencies[i] = rope.frequencies[i]
+    rotation[0] = Rotation(pairs, frequencies, rope.magnitude, builder.rows(rope, 2 * pairs))
+    return rotation
+
+
+cdef void plan_attention(const Sublayer *sublayer, const Token *tokens, int count,
+                         int threads) noexcept nogil:
+    schedule_queries((<AttentionLayer *>sublayer.own).paged, tokens, count, threads)
+
+
+cdef void run_attention(const Sublayer *sublayer, Frame *frame) noexcept nogil:
+    cdef const AttentionLayer *layer = <AttentionLayer *>sublayer.own
+    cdef const Workspace *workspace = frame.workspace
+    cdef AttentionCall call = AttentionCall(layer, frame)
+
+    prefetch(frame.worker, &layer.output, 1)
+    multiply(frame.worker, &workspace.multiplier, layer.qkv, 3, &workspace.normed, frame.count,
+             layer.projected, layer.projected_stride)
+    end_stage(frame, QKV)
+
+    if layer.finds_turns:
+        parallel_for(frame.worker, frame.count, find_turns, &call)
+    parallel_for(frame.worker, frame.count * layer.paged.kv_heads, rotate_and_store, &call)
+    end_stage(frame, ROTATE)
+
+    attend(frame.worker, layer.paged, layer.kv_offset, layer.window, workspace.scratch,
+           workspace.scratch_stride, layer.attended.floats, layer.attended.stride)
+    parallel_for(frame.worker, frame.count, finish_attended, &call)
+    observe(frame, layer.attended_site, &layer.attended, frame.count)
+    end_stage(frame, ATTEND)
+
+    prefetch_following(frame, sublayer)
+    multiply(frame.worker, &workspace.multiplier, &layer.output, 1, &layer.attended, frame.count,
+             workspace.branch, workspace.stride)
+    end_stage(frame, OUTPUT)
+
+
+cdef void find_turns(void *context, int token, int _thread) noexcept nogil:
+    """Works out the cosine and sine of each of a token's angles."""
+    cdef const Rotation *rotation = (<AttentionCall *>context).layer.rotation
+    cdef int i, position = (<AttentionCall *>context).frame.tokens[token].position
+    cdef float *turns = rotation.turns + 2 * token * rotation.pairs
+    cdef float angle  # rounded to fp32, as it is when these models are trained
+    for i in range(rotation.pairs):
+        angle = position * rotation.frequencies[i]
+        turns[i] = cos(angle) * rotation.magnitude
+        turns[rotation.pairs + i] = sin(angle) * rotation.magnitude
+
+
+cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
+    """For one token and KV head: rotates the queries and the key, and stores the key and value."""
+    cdef const AttentionLayer *layer = (<AttentionCall *>context).layer
+    cdef const Frame *frame = (<AttentionCall *>context).frame
+    cdef const Workspace *workspace = frame.workspace
+    cdef int head, size = layer.paged.head_size, width = layer.paged.width, group = layer.paged.group
+    cdef int kv_head = task // frame.count, token = task % frame.count
+    cdef const float *queries = layer.projected + token * layer.projected_stride
+    cdef const float *keys = queries + layer.qkv[0].units * UNIT
+    cdef const float *values = keys + layer.qkv[1].units * UNIT
+    cdef float *key = workspace.scratch + thread * workspace.scratch_stride
+    cdef float *value = key + width
+    cdef float *query
+    for head in range(kv_head * group, (kv_head + 1) * group):
+        query = query_of(layer.paged, token, head)
+        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * size, query)
+        rescale(query, layer.scale, size)
+    if size < width:  # the padding is stored too
+        memset(key, 0, 2 * width * sizeof(float))
+    rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, key)
+    memcpy(value, values + kv_head * size, size * sizeof(float))
+    store_kv(layer.paged, layer.kv_offset, kv_head, frame.tokens + token, key, value)
+
+
+cdef void rotate_head(const Workspace *workspace, const AttentionLayer *layer, const Norm *norm, int token,
+                      const float *head, float *out) noexcept nogil:
+    """Copies a query or a key to `out`, normed and rotated if the layer does either."""
+    cdef const Rotation *rotation = layer.rotation
+    cdef const float *turns
+    cdef float first, second
+    cdef int i
+    memcpy(out, head, layer.paged.head_size * sizeof(float))
+    apply_norm(workspace, norm, out, layer.paged.head_size, out)
+    if rotation != NULL:
+        turns = rotation.turns + 2 * token * rotation.pairs
+        for i in range(rotation.pairs):
+            first, second = out[i], out[rotation.pairs + i]
+            out[i] = first * turns[i] - second * turns[rotation.pairs + i]
+            out[rotation.pairs + i] = second * turns[i] + first * turns[rotation.pairs + i]
+
+
+cdef void finish_attended(void *context, int token, int _thread) noexcept nogil:
+    cdef const AttentionCall *call = <AttentionCall *>context
+    finish_input(call.frame.workspace.tiles, &call.layer.attended, token)

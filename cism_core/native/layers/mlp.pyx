@@ -1,0 +1,70 @@
+"""The dense MLP as a feed-forward."""
+
+from cism_core.native.kernels cimport CISM_GELU_TANH, CISM_SILU, UNIT, round_up
+from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
+from cism_core.native.team cimport parallel_for
+from cism_core.native.workspace cimport (
+    ACTIVATE, DOWN, GATE_UP, ROW_GAP, Frame, Workspace, end_stage, observe, prefetch_following,
+)
+
+cdef dict ACTIVATIONS = {"silu": CISM_SILU, "gelu_tanh": CISM_GELU_TANH}
+
+
+cdef struct MlpLayer:
+    Matrix gate_up[2]  # without a gate, `up` comes first
+    Matrix down
+    int activation
+    Inputs activated  # (tokens, gate + up): the gate's place takes the product
+    int activated_site
+
+
+cdef struct MlpCall:
+    const MlpLayer *layer
+    const Workspace *workspace
+
+
+cdef void build_mlp(Sublayer *sublayer, Builder builder, object kind) except *:
+    cdef MlpLayer *layer = <MlpLayer *>builder.arena.zeros(1, sizeof(MlpLayer))
+    layer.gate_up[0] = builder.matrix("gate")
+    layer.gate_up[1 if kind.gated else 0] = builder.matrix("up")
+    layer.down = builder.matrix("down")
+    layer.activation = ACTIVATIONS[kind.activation]
+    layer.activated = builder.inputs("activated", kind.size, 2 * round_up(kind.size, UNIT) + ROW_GAP)
+    layer.activated_site = builder.site("down")
+
+    sublayer.input_norm = builder.norm("mlp_norm")
+    sublayer.branch_norm = builder.norm("down_norm")
+    sublayer.input_site = builder.site("up")
+    sublayer.first_matrices = layer.gate_up
+    sublayer.first_count = 2
+    sublayer.own = layer
+    sublayer.run = run_mlp
+
+
+cdef void run_mlp(const Sublayer *sublayer, Frame *frame) noexcept nogil:
+    cdef const MlpLayer *layer = <MlpLayer *>sublayer.own
+    cdef const Workspace *workspace = frame.workspace
+    cdef MlpCall call = MlpCall(layer, workspace)
+
+    prefetch(frame.worker, &layer.down, 1)
+    multiply(frame.worker, &workspace.multiplier, layer.gate_up, 2, &workspace.normed, frame.count,
+             layer.activated.floats, layer.activated.stride)
+    end_stage(frame, GATE_UP)
+
+    parallel_for(frame.worker, frame.count, activate, &call)
+    observe(frame, layer.activated_site, &layer.activated, frame.count)
+    end_stage(frame, ACTIVATE)
+
+    prefetch_following(frame, sublayer)
+    multiply(frame.worker, &workspace.multiplier, &layer.down, 1, &layer.activated, frame.count,
+             workspace.branch, workspace.stride)
+    end_stage(frame, DOWN)
+
+
+cdef void activate(void *context, int token, int _thread) noexcept nogil:
+    cdef const MlpLayer *layer = (<MlpCall *>context).layer
+    cdef const Workspace *workspace = (<MlpCall *>context).workspace
+    cdef int width = layer.gate_up[0].units * UNIT
+    cdef float *row = layer.activated.floats + token * layer.activated.stride
+    workspace.tiles.activate(layer.activation, row, row + width if layer.gate_up[1].units else NULL, width)
+    finish_input(workspace.tiles, &layer.activated, token)

@@ -1,0 +1,58 @@
+from cism_core.native.arena cimport Arena
+from cism_core.native.kernels cimport Tiles
+from cism_core.native.team cimport Worker
+
+
+cdef struct Token:
+    int id
+    int position
+    const int *block_table
+
+
+cdef struct KvPool:
+    # (block, layer, KV head) of keys (width, 16) and then values (16, width)
+    char *memory
+    size_t block_stride
+    bint half  # fp16, not fp32
+
+
+cdef struct QueryTile:
+    int first_token  # in the slice
+    int first_row  # rows are (token, head of the group), counted from `first_token`
+    int rows
+    int first_span  # of all the tiles' spans, laid end to end
+
+
+cdef struct Schedule:  # a slice's queries, cut into tiles
+    const Token *tokens
+    QueryTile *work
+    int tiles
+    int spans
+    bint split  # the threads deal out spans, not only tiles
+
+
+cdef struct PagedAttention:  # serves every layer that has these heads
+    const Tiles *tiles
+    const KvPool *pool
+    int kv_heads
+    int group  # query heads for each KV head
+    int head_size
+    int width  # head_size, padded to 16
+    int max_tokens
+    size_t keys_bytes  # of one head, in one block
+    float *queries  # (kv_heads, max_tokens, group, width)
+    float *pieces  # (PIECES, TILE_ROWS, 16 + width)
+    Schedule schedule
+
+
+cdef size_t token_bytes(object cache, bint half) except 0
+cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles *tiles, const KvPool *pool,
+                            object kind, int max_tokens) except *
+cdef size_t attention_scratch(const PagedAttention *attention) noexcept nogil
+cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int count,
+                           int threads) noexcept nogil
+cdef float *query_of(const PagedAttention *attention, int token, int head) noexcept nogil
+cdef void store_kv(const PagedAttention *attention, size_t kv_offset, int kv_head, const Token *token,
+                   const float *key, const float *value) noexcept nogil
+cdef void attend(Worker *worker, const PagedAttention *attention, size_t kv_offset, int window,
+                 float *scratch, size_t scratch_stride, float *out, size_t out_stride) noexcept nogil

@@ -1,0 +1,90 @@
+from openmp cimport omp_get_wtime
+
+from cism_core.native.kernels cimport Tiles
+from cism_core.native.matmul cimport Inputs, Matrix, Multiplier
+from cism_core.native.paged_attention cimport KvPool, Token
+from cism_core.native.team cimport Worker
+
+cdef enum:
+    SLICE_TOKENS = 256  # a step runs in slices of this many tokens, which bounds the buffers
+    # Floats after each row, which keep a tile's rows from falling in one cache set when a width is a
+    # power of two.
+    ROW_GAP = 16
+
+cdef enum Stage:  # what a profile tells apart, in the order of STAGE_NAMES
+    NORM, QKV, ROTATE, ATTEND, OUTPUT, GATE_UP, ACTIVATE, DOWN, HEAD, SAMPLE, STAGES
+
+
+cdef struct Norm:
+    const float *weight  # NULL if the model has no such norm
+    const float *bias  # or NULL
+
+
+cdef struct Workspace:  # what all the layers share
+    const Tiles *tiles
+    Multiplier multiplier
+    KvPool *kv_pool
+    int hidden_size
+    bint centre  # LayerNorm, not RMSNorm
+    float norm_eps
+
+    # Each (SLICE_TOKENS, stride)
+    float *stream  # the residual stream
+    Inputs normed  # the stream, normed: what a sublayer reads
+    float *branch  # what a sublayer writes, to be added to the stream
+    size_t stride
+
+    float *scratch  # (threads, scratch_stride): nothing in it outlasts a task
+    size_t scratch_stride
+    int widest  # the most inputs that any matrix has, padded to whole groups
+    double *squares  # (sites, widest) while calibrating: each input's sum of squares
+    double *seconds  # (STAGES,) while profiling
+
+
+cdef struct Frame:  # one thread's view of a slice
+    Worker *worker
+    const Workspace *workspace
+    const Token *tokens
+    int count
+    double clock  # when the last stage ended, while profiling
+
+
+cdef struct Sublayer:  # a mixer or a feed-forward, as a module of layers/ builds it
+    Norm input_norm  # from the stream to `normed`
+    Norm branch_norm
+    int input_site
+    const Matrix *first_matrices  # those that read `normed`, which the sublayer before prefetches
+    int first_count
+    const Sublayer *following  # or NULL
+    void *own  # the kind's own struct
+    # Called once for each slice, before the team starts; or NULL.
+    void (*plan)(const Sublayer *sublayer, const Token *tokens, int count, int threads) noexcept nogil
+    # Called by every thread of the team. Reads `normed`, and writes `branch`.
+    void (*run)(const Sublayer *sublayer, Frame *frame) noexcept nogil
+
+
+cdef void apply_norm(const Workspace *workspace, const Norm *norm, const float *x, int count,
+                     float *out) noexcept nogil
+cdef void prefetch_following(const Frame *frame, const Sublayer *sublayer) noexcept nogil
+cdef void observe(const Frame *frame, int site, const Inputs *inputs, int tokens) noexcept nogil
+
+
+cdef inline void end_stage(Frame *frame, Stage stage) noexcept nogil:
+    """While profiling, charges the time since the last stage ended to `stage`."""
+    cdef double now
+    if frame.workspace.seconds != NULL and frame.worker.index == 0:
+        now = omp_get_wtime()
+        frame.workspace.seconds[<int>stage] += now - frame.clock
+        frame.clock = now
+
+
+cdef inline void add_scaled(float *total, const float *x, float scale, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        total[i] += x[i] * scale
+
+
+cdef inline void rescale(float *x, float scale, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        x[i] *= scale

@@ -1,0 +1,3 @@
+"""What the forward pass and every kind of layer share."""
+
+STAGE_NAMES: tuple[str, ...]

@@ -1,0 +1,125 @@
+"""The kinds of layer. A layer is a mixer, which looks across positions, and then a feed-forward.
+
+Each kind declares its tensors in their order of use, what it caches, and its cost. Loading, packing,
+calibration, memory and pacing all follow from that. Its arithmetic is a module of `native/layers/`.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from cism_core.spec.tensors import TensorSpec
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class Rope(msgspec.Struct, frozen=True):
+    """Rotates channel i of a head with channel i + len(frequencies). Later channels pass unchanged."""
+
+    frequencies: tuple[float, ...]  # radians a position, with any scaling applied
+    magnitude: float = 1.0  # multiplies cosine and sine
+
+
+class KvShape(msgspec.Struct, frozen=True):
+    """What a layer caches of each token: a key and a value for each of `heads`."""
+
+    heads: int
+    head_size: int
+    window: int | None  # only this many of the latest positions are read again
+
+
+class Sublayer(msgspec.Struct, frozen=True, kw_only=True):
+    """A mixer or a feed-forward. It reads the normed residual stream, and adds a branch to it."""
+
+    branch_norm: bool = False  # the branch is normed before it is added
+
+    def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        """Its tensors in their order of use, without their biases."""
+        raise NotImplementedError
+
+    @property
+    def cache(self) -> KvShape | None:
+        """What it keeps of a sequence from one step to the next."""
+        return None
+
+    def multiplications_per_token(self, hidden_size: int) -> int:
+        """What a token costs at position 0."""
+        return sum(math.prod(spec.shape) for spec in self.tensors(hidden_size) if spec.role == "projection")
+
+    @property
+    def multiplications_per_position(self) -> int:
+        """What each earlier position adds to a token's cost, at most."""
+        return 0
+
+
+class Attention(Sublayer, frozen=True, kw_only=True):
+    """Causal attention, in which groups of query heads share a key and a value."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # multiplies query . key
+    rope: Rope | None = None
+    window: int | None = None  # a query sees this many positions, its own included
+    head_norms: bool = False  # each head's query and key are normed, before the rotation
+
+    def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        """Its tensors in their order of use, without their biases."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        yield TensorSpec("attention_norm", (hidden_size,), "norm")
+        yield TensorSpec("query", (queries, hidden_size), "projection", "attention_input")
+        yield TensorSpec("key", (keys, hidden_size), "projection", "attention_input")
+        yield TensorSpec("value", (keys, hidden_size), "projection", "attention_input", "everywhere")
+        if self.head_norms:
+            yield TensorSpec("query_norm", (self.head_size,), "norm")
+            yield TensorSpec("key_norm", (self.head_size,), "norm")
+        yield TensorSpec("output", (hidden_size, queries), "projection", "attended")
+        if self.branch_norm:
+            yield TensorSpec("output_norm", (hidden_size,), "norm")
+
+    @property
+    def cache(self) -> KvShape:
+        """The keys and values of the positions so far."""
+        return KvShape(self.kv_heads, self.head_size, self.window)
+
+    @property
+    def multiplications_per_position(self) -> int:
+        """Each head scores the position's key, and weighs its value."""
+        return 2 * self.heads * self.head_size
+
+
+class Mlp(Sublayer, frozen=True, kw_only=True):
+    """A dense feed-forward: down(activation(gate) * up), or down(activation(up)) without a gate."""
+
+    size: int
+    activation: Activation = "silu"
+    gated: bool = True
+
+    def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        """Its tensors in their order of use, without their biases."""
+        yield TensorSpec("mlp_norm", (hidden_size,), "norm")
+        if self.gated:
+            yield TensorSpec("gate", (self.size, hidden_size), "projection", "mlp_input")
+        yield TensorSpec("up", (self.size, hidden_size), "projection", "mlp_input")
+        yield TensorSpec("down", (hidden_size, self.size), "projection", "activated", "last_layers")
+        if self.branch_norm:
+            yield TensorSpec("down_norm", (hidden_size,), "norm")
+
+
+class Layer(msgspec.Struct, frozen=True):
+    """One layer of a model. Any of its settings may differ from the next layer's."""
+
+    mixer: Attention
+    feed_forward: Mlp
+
+    @property
+    def rope(self) -> Rope | None:
+        """The rotation of its attention."""
+        return self.mixer.rope
+
+    @property
+    def window(self) -> int | None:
+        """The window of its attention."""
+        return self.mixer.window

@@ -1,0 +1,43 @@
+"""How a part of a model declares a tensor, and how a checkpoint hands one over."""
+
+from typing import Literal, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Role = Literal["projection", "norm", "bias", "embedding", "position_embedding", "head"]
+# Where a projection stays at 8 bits in a 4-bit model: there, 8 bits cut the KL divergence most for their
+# size, as measured on SmolLM2 and Granite.
+Sensitivity = Literal["nowhere", "last_layers", "everywhere"]
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    """One tensor that the forward pass reads. A norm's weight is the plain multiplier."""
+
+    part: str  # a bias has the part of the norm or projection that it follows
+    shape: tuple[int, ...]  # a matrix's is (outputs, inputs)
+    role: Role
+    site: str | None = None  # names a matrix's input, for calibration; matrices with one input share it
+    sensitivity: Sensitivity = "nowhere"
+    layer: int | None = None
+
+    @property
+    def name(self) -> str:
+        """What it is called in a checkpoint and among packed weights, such as `3.query.bias`."""
+        name = self.part if self.layer is None else f"{self.layer}.{self.part}"
+        return f"{name}.bias" if self.role == "bias" else name
+
+
+class Tensor(Protocol):
+    """The values of a vector or a matrix, read a slice at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As its `TensorSpec` gives it."""
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """Rows `start` to `stop`: C-contiguous and finite, or a `ModelError`."""
+
+
+Tensors = dict[str, Tensor]  # by `TensorSpec.name`

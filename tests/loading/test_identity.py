@@ -1,0 +1,48 @@
+"""The identity is spelled out by hand, so a setting that is added must be added to it too."""
+
+import pytest
+from msgspec.structs import replace
+
+from cism_core.loading.checkpoint import open_checkpoint
+from cism_core.loading.identity import checkpoint_identity, spell_architecture
+from cism_core.spec.architecture import Architecture
+from cism_core.spec.layers import Attention, Mlp, Rope
+
+
+def another(value):
+    match value:
+        case bool():
+            return not value
+        case int() | float() | str() | tuple():
+            return value * 2
+        case frozenset():
+            return value ^ {"up"}
+        case Rope():
+            return None
+
+
+def with_another(struct, field):
+    return replace(struct, **{field: another(getattr(struct, field))})
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"),
+    [(kind, field) for kind in (Architecture, Attention, Mlp, Rope) for field in kind.__struct_fields__],
+)
+def test_every_setting_changes_the_identity(tiny_model, kind, field):
+    before = open_checkpoint(tiny_model("mistral")).architecture
+    layer = before.layers[0]
+    if kind is Attention:
+        layer = replace(layer, mixer=with_another(layer.mixer, field))
+    elif kind is Rope:
+        layer = replace(layer, mixer=replace(layer.mixer, rope=with_another(layer.rope, field)))
+    elif kind is Mlp:
+        layer = replace(layer, feed_forward=with_another(layer.feed_forward, field))
+    after = with_another(before, field) if kind is Architecture else replace(before, layers=(layer, layer))
+    assert checkpoint_identity(after, []) != checkpoint_identity(before, [])
+
+
+def test_a_single_layer_is_spelled_as_released_files_have_it(tiny_model):
+    architecture = open_checkpoint(tiny_model("gpt2")).architecture
+    text = spell_architecture(replace(architecture, layers=architecture.layers[:1]))
+    assert "layers=(Layer(rope=None, window=None),), " in text
