@@ -11,7 +11,7 @@ from cism_core.api.errors import GenerationError
 from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Slot
 from cism_core.scheduling.sequence import SequenceState
-from cism_core.spec.chunks import Chunk, Picked
+from cism_core.spec.chunks import Chunk, Reading
 from cism_core.speculation.proposer import Opening, Proposer
 from cism_core.tasks.task import Ask, Task
 
@@ -85,7 +85,7 @@ def _chunk(slot: Slot, ask: Ask) -> Chunk:
     return Chunk(tokens, slot.start, end, sequence.lease.block_table, ask.readouts, ask.sampler)
 
 
-def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Picked] | None]:
+def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Reading] | None]:
     """The model's answers, with None for each chunk that it refuses."""
     try:
         return model.run(chunks) if chunks else []

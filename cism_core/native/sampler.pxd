@@ -30,7 +30,7 @@ cdef struct Rules:  # a `Sampler`
     const float *bias_values
 
 
-cdef struct Selection:  # a `Pick`, and its answer
+cdef struct Selection:  # a `Readout`, and its answer
     const Rules *rules
     int token_index  # in the step
     int position
@@ -60,8 +60,9 @@ cdef struct Vocabulary:
 cdef void prepare_scratch(Vocabulary *vocabulary, Arena arena, int threads) except *
 cdef const Rules *read_rules(const Vocabulary *vocabulary, Arena arena, object chunk,
                              const int *tokens) except NULL
-cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Selection *selection) except *
-cdef object write_picked(const Selection *selection)
+cdef void read_readout(const Vocabulary *vocabulary, Arena arena, object readout,
+                       Selection *selection) except *
+cdef object write_reading(const Selection *selection)
 cdef int keep_best(Candidate *candidates, int count, double mass) noexcept nogil
 cdef void select_token(const Vocabulary *vocabulary, int thread, float *logits,
                        Selection *selection) noexcept nogil

@@ -7,7 +7,7 @@ from cism_core.native.kernels cimport LANES, count_of, round_up
 
 from array import array
 
-from cism_core.spec.chunks import Picked
+from cism_core.spec.chunks import Reading
 
 
 cdef void prepare_scratch(Vocabulary *vocabulary, Arena arena, int threads) except *:
@@ -53,32 +53,33 @@ cdef const Rules *read_rules(const Vocabulary *vocabulary, Arena arena, object c
     return rules
 
 
-cdef void read_pick(const Vocabulary *vocabulary, Arena arena, object pick, Selection *selection) except *:
-    selection.position = pick.position
+cdef void read_readout(const Vocabulary *vocabulary, Arena arena, object readout,
+                       Selection *selection) except *:
+    selection.position = readout.position
     selection.token = selection.top_logprobs = -1
-    if pick.token is not None:
-        selection.token = pick.token
+    if readout.token is not None:
+        selection.token = readout.token
         checked_ids(vocabulary, &selection.token, 1)
-    if pick.top_logprobs is not None:
-        if not 0 <= pick.top_logprobs <= MAX_TOP_LOGPROBS:
+    if readout.top_logprobs is not None:
+        if not 0 <= readout.top_logprobs <= MAX_TOP_LOGPROBS:
             raise ValueError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}")
-        selection.top_logprobs = pick.top_logprobs
-    if pick.allowed is not None:
-        selection.allowed = <uint32_t *>arena.borrow(pick.allowed, "i", count_of(vocabulary.usable, 32))
-    if pick.banned:
-        selection.bans = len(pick.banned)
-        selection.banned = read_ids(vocabulary, arena, pick.banned)
-    if pick.logits is not None:
-        selection.logits_out = <float *>arena.borrow(pick.logits, "f", vocabulary.size, True)
+        selection.top_logprobs = readout.top_logprobs
+    if readout.allowed is not None:
+        selection.allowed = <uint32_t *>arena.borrow(readout.allowed, "i", count_of(vocabulary.usable, 32))
+    if readout.banned:
+        selection.bans = len(readout.banned)
+        selection.banned = read_ids(vocabulary, arena, readout.banned)
+    if readout.logits is not None:
+        selection.logits_out = <float *>arena.borrow(readout.logits, "f", vocabulary.size, True)
 
 
-cdef object write_picked(const Selection *selection):
+cdef object write_reading(const Selection *selection):
     if selection.token < 0:
-        return Picked(None)
+        return Reading(None)
     if selection.top_logprobs < 0:
-        return Picked(selection.token)
+        return Reading(selection.token)
     top = [(selection.top_ids[i], selection.top_values[i]) for i in range(selection.top_logprobs)]
-    return Picked(selection.token, selection.logprob, top)
+    return Reading(selection.token, selection.logprob, top)
 
 
 cdef inline bint ahead(const Candidate *a, const Candidate *b) noexcept nogil:
@@ -160,7 +161,7 @@ cdef void select_token(const Vocabulary *vocabulary, int thread, float *logits,
         rule_out(vocabulary, selection, scores)
         adjust(selection, scores, vocabulary.counts + offset)
         selection.token = sample(vocabulary, selection, scores, vocabulary.weights + offset,
-                               vocabulary.candidates + offset)
+                                 vocabulary.candidates + offset)
     if selection.token >= 0 and selection.top_logprobs >= 0:
         report(vocabulary, selection, logits, vocabulary.weights + offset, vocabulary.candidates + offset)
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from cism_core.native.packed import Packed
 from cism_core.spec.architecture import Architecture
-from cism_core.spec.chunks import Chunk, Picked
+from cism_core.spec.chunks import Chunk, Reading
 
 class Transformer:
     """A model's forward pass and its scratch. It serves one caller at a time.
@@ -34,8 +34,8 @@ class Transformer:
     def set_pool(self, memory: NDArray[np.uint8]) -> None:
         """Keeps keys and values in `memory`: as many blocks as fit."""
 
-    def run(self, chunks: Sequence[Chunk]) -> list[list[Picked]]:
-        """Runs one step without the GIL, and gives the answers to each chunk's picks."""
+    def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
+        """Runs one step without the GIL, and gives the answers to each chunk's readouts."""
 
     def record_squares(self) -> dict[str, NDArray[np.float64]]:
         """Gives sums, by `TensorSpec.site`, to which later steps add the square of each input channel."""

@@ -6,7 +6,7 @@ from cism_core.native.forward cimport Slice, run_slice
 from cism_core.native.kernels cimport LANES, count_of, find_tiles
 from cism_core.native.network cimport Network, build_network, build_scratch
 from cism_core.native.paged_attention cimport KvPool, Token
-from cism_core.native.sampler cimport Rules, Selection, read_pick, read_rules, write_picked
+from cism_core.native.sampler cimport Rules, Selection, read_readout, read_rules, write_reading
 from cism_core.native.workspace cimport SLICE_TOKENS, STAGES
 
 import numpy as np
@@ -59,22 +59,22 @@ cdef class Transformer:
             if not 0 <= chunk.start < chunk.end <= self.max_context:
                 raise ValueError(f"positions {chunk.start} to {chunk.end} are not in the model's context")
             token_count += chunk.end - chunk.start
-            selection_count += len(chunk.picks)
+            selection_count += len(chunk.readouts)
         cdef Token *tokens = <Token *>arena.zeros(token_count, sizeof(Token))
         cdef Selection *selections = <Selection *>arena.zeros(selection_count, sizeof(Selection))
         token_count = selection_count = 0
         for chunk in chunks:
             self.read_chunk(arena, chunk, tokens, token_count, selections + selection_count)
             token_count += chunk.end - chunk.start
-            selection_count += len(chunk.picks)
+            selection_count += len(chunk.readouts)
 
         with nogil:
             self.run_slices(tokens, token_count, selections, selection_count)
 
         results = []
         for chunk in chunks:
-            selection_count = len(chunk.picks)
-            results.append([write_picked(selections + i) for i in range(selection_count)])
+            selection_count = len(chunk.readouts)
+            results.append([write_reading(selections + i) for i in range(selection_count)])
             selections += selection_count
         return results
 
@@ -90,13 +90,13 @@ cdef class Transformer:
             if not 0 <= ids[i] < vocab_size:
                 raise ValueError(f"token id {ids[i]} is outside the vocabulary of {vocab_size}")
             tokens[first + i - start] = Token(ids[i], i, block_table)
-        if not chunk.picks:
+        if not chunk.readouts:
             return
         cdef const Rules *rules = read_rules(&self.network.vocabulary, arena, chunk, ids)
-        for i, pick in enumerate(chunk.picks):
-            read_pick(&self.network.vocabulary, arena, pick, selections + i)
+        for i, readout in enumerate(chunk.readouts):
+            read_readout(&self.network.vocabulary, arena, readout, selections + i)
             if not (selections[i - 1].position if i else start) <= selections[i].position < end:
-                raise ValueError("a chunk's picks must lie inside it, in rising order")
+                raise ValueError("a chunk's readouts must lie inside it, in rising order")
             selections[i].rules = rules
             selections[i].token_index = first + selections[i].position - start
 

@@ -19,7 +19,7 @@ from cism_core.loading.identity import spell_architecture
 from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
 from cism_core.native.transformer import Transformer
 from cism_core.native.workspace import STAGE_NAMES
-from cism_core.spec.chunks import Chunk, Picked
+from cism_core.spec.chunks import Chunk, Reading
 from cism_core.weights.calibration import KV_TOKENS, calibrate
 from cism_core.weights.packed import Weights
 from cism_core.weights.packed_cache import PackedFile
@@ -140,8 +140,8 @@ class Model:
         with self._locked() as transformer:
             transformer.set_pool(pool)
 
-    def run(self, chunks: Sequence[Chunk]) -> list[list[Picked]]:
-        """Runs one step without the GIL, and gives the answers to each chunk's picks."""
+    def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
+        """Runs one step without the GIL, and gives the answers to each chunk's readouts."""
         with self._locked() as transformer:
             return transformer.run(chunks)
 

@@ -31,12 +31,12 @@ class Sampler(msgspec.Struct, frozen=True):
     logit_bias: Sequence[tuple[int, float]] = ()
 
 
-class Pick(msgspec.Struct):
+class Readout(msgspec.Struct):
     """A position whose logits are wanted: they predict the token at `position + 1`."""
 
     position: int
     token: int | None = None  # a known token to score, in place of sampling one
-    top_logprobs: int | None = None  # how many leaders to report; None asks for no logprobs at all
+    top_logprobs: int | None = None  # how many of the likeliest to report; None asks for no logprobs at all
     allowed: NDArray[np.int32] | None = None  # token t is bit t % 32 of word t // 32
     banned: Sequence[int] = ()
     logits: NDArray[np.float32] | None = None  # if given, filled with the raw logits: (vocab,)
@@ -53,12 +53,12 @@ class Chunk(msgspec.Struct):
     start: int
     end: int
     block_table: "array[int]"  # typecode "i": covers positions 0 to end - 1
-    picks: Sequence[Pick] = ()
+    readouts: Sequence[Readout] = ()
     sampler: Sampler = Sampler()
 
 
-class Picked(msgspec.Struct):
-    """The answer to one `Pick`. Logprobs are raw: before masks, bias, penalties and temperature."""
+class Reading(msgspec.Struct):
+    """The answer to one `Readout`. Logprobs are raw: before masks, bias, penalties and temperature."""
 
     token: int | None  # None if no token could be chosen: all were ruled out, or the logits are not finite
     logprob: float | None = None

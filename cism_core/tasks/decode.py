@@ -8,7 +8,7 @@ import msgspec
 from cism_core.api.errors import CismError, GenerationError
 from cism_core.api.outputs import FinishReason
 from cism_core.api.params import SamplingParams
-from cism_core.spec.chunks import Pick, Picked, Sampler
+from cism_core.spec.chunks import Reading, Readout, Sampler
 from cism_core.tasks.constraint import Constraint
 from cism_core.tasks.scorer import NOT_FINITE, Scorer
 from cism_core.tasks.task import Ask, Report
@@ -75,12 +75,12 @@ class Decode:
             return Ask(readouts, (), self._sampler)
         masks = self._constraint.masks(draft) if self._constraint else [None] * (len(draft) + 1)
         readouts += [
-            Pick(position, None, self._goal.params.logprobs, mask, self._banned(position))
+            Readout(position, None, self._goal.params.logprobs, mask, self._banned(position))
             for position, mask in enumerate(masks, end - 1)
         ]
         return Ask(readouts, draft[: len(masks) - 1], self._sampler)
 
-    def accept(self, ask: Ask, readings: Sequence[Picked]) -> int:
+    def accept(self, ask: Ask, readings: Sequence[Reading]) -> int:
         """Takes samples up to the first that differs from the draft. Returns how many agreed with it."""
         sampled: list[int] = []
         for readout, reading in zip(ask.readouts, readings, strict=True):
@@ -139,7 +139,7 @@ class Decode:
             return (*banned, *self._transcript.ending_ids)
         return banned
 
-    def _give_up(self, readout: Pick) -> None:
+    def _give_up(self, readout: Readout) -> None:
         if readout.banned and self._constraint:  # the grammar has only endings left, and it outranks a ban
             self._ending = "stop"
         else:

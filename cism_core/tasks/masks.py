@@ -1,4 +1,4 @@
-"""Sets of allowed tokens, laid out as `Pick.allowed` is."""
+"""Sets of allowed tokens, laid out as `Readout.allowed` is."""
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cism_core.api.errors import CismError, GenerationError
 from cism_core.api.outputs import FinishReason
 from cism_core.api.params import SamplingParams
-from cism_core.spec.chunks import Pick, Picked
+from cism_core.spec.chunks import Reading, Readout
 from cism_core.tasks.scorer import NOT_FINITE, Scorer
 from cism_core.tasks.task import Ask, Report
 
@@ -46,10 +46,10 @@ class Score:
     def ask(self, end: int, draft: Sequence[int]) -> Ask:
         """The scores and the rows of logits that a chunk up to `end` gives."""
         rows = zip(range(self._first_row, end), self._rows, strict=False)
-        copies = [Pick(position, token=0, logits=row) for position, row in rows]
+        copies = [Readout(position, token=0, logits=row) for position, row in rows]
         return Ask(sorted([*self._scorer.readouts(end), *copies], key=lambda readout: readout.position))
 
-    def accept(self, ask: Ask, readings: Sequence[Picked]) -> int:
+    def accept(self, ask: Ask, readings: Sequence[Reading]) -> int:
         """Takes the scores. The model has already filled the rows."""
         for readout, reading in zip(ask.readouts, readings, strict=True):
             if readout.logits is not None:

@@ -3,7 +3,7 @@
 from array import array
 
 from cism_core.api.outputs import TokenLogprob
-from cism_core.spec.chunks import Pick, Picked
+from cism_core.spec.chunks import Reading, Readout
 
 NOT_FINITE = "No token could be chosen: all are ruled out, or the logits are not finite."
 
@@ -31,15 +31,15 @@ class Scorer:
             return len(self._tokens)
         return self._scored
 
-    def readouts(self, end: int) -> list[Pick]:
+    def readouts(self, end: int) -> list[Readout]:
         """For the known tokens that lack a score, and that a chunk up to `end` predicts."""
         wanted = self._prompt_length if self._logprobs is None else len(self._tokens)
         return [
-            Pick(index - 1, self._tokens[index], self._top_logprobs(index))
+            Readout(index - 1, self._tokens[index], self._top_logprobs(index))
             for index in range(self._scored, min(wanted, end + 1))
         ]
 
-    def record(self, token: int, reading: Picked) -> None:
+    def record(self, token: int, reading: Reading) -> None:
         """Takes the reading for the token at `settled`, known or just sampled."""
         if reading.logprob is not None:
             scores = self._prompt_scores if self._scored < self._prompt_length else self._output_scores

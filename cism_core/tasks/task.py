@@ -8,13 +8,13 @@ import msgspec
 
 from cism_core.api.errors import CismError
 from cism_core.api.outputs import FinishReason, TokenLogprob
-from cism_core.spec.chunks import Pick, Picked, Sampler
+from cism_core.spec.chunks import Reading, Readout, Sampler
 
 
 class Ask(msgspec.Struct):
     """What a task wants of a step, beyond computing its tokens."""
 
-    readouts: Sequence[Pick]
+    readouts: Sequence[Readout]
     draft: Sequence[int] = ()  # tokens to check after the known ones
     sampler: Sampler = Sampler()
 
@@ -59,7 +59,7 @@ class Task(Protocol):
     def ask(self, end: int, draft: Sequence[int]) -> Ask:
         """What to read out of a chunk that computes `tokens` up to `end`, and may then check `draft`."""
 
-    def accept(self, ask: Ask, readings: Sequence[Picked]) -> int:
+    def accept(self, ask: Ask, readings: Sequence[Reading]) -> int:
         """Takes the model's answers. Returns how many tokens of the draft were right."""
 
     def report(self, computed: int) -> Report:

@@ -15,7 +15,7 @@ from cism_core.host import machine
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.native.paged_attention import block_bytes
 from cism_core.native.transformer import Transformer
-from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Pick, Sampler
+from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout, Sampler
 from cism_core.weights.packed import Importance, Weights
 
 _SEED = 0
@@ -66,12 +66,12 @@ def _write_texts(checkpoint: Checkpoint, transformer: Transformer, numbers: rang
     start, length = 0, min(_LENGTH, checkpoint.architecture.max_context)
     for end in range(len(texts[0]), length + 1):
         chunks = [
-            Chunk(text, start, end, table, [Pick(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
+            Chunk(text, start, end, table, [Readout(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
             for n, text, table in zip(numbers, texts, tables, strict=True)
         ]
-        for text, (picked,) in zip(texts, transformer.run(chunks), strict=True):
-            if picked.token is None:
+        for text, (reading,) in zip(texts, transformer.run(chunks), strict=True):
+            if reading.token is None:
                 raise ModelError(f"Cannot calibrate {checkpoint.model_id!r}: its logits are not finite.")
-            text.append(picked.token)
+            text.append(reading.token)
         start = end
         yield end / length

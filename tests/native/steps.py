@@ -6,7 +6,7 @@ import numpy as np
 
 from cism_core.loading.checkpoint import open_checkpoint
 from cism_core.runtime.model import Model
-from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Pick
+from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout
 
 BLOCKS = 512
 
@@ -34,8 +34,10 @@ def logits_of(model, sequences, chunk_sizes=None, seed=0):
         for tokens, table, rows, size in zip(sequences, tables, results, sizes, strict=True):
             start, end = step * size, min(len(tokens), (step + 1) * size)
             if start < end:
-                picks = [Pick(position, token=0, logits=rows[position]) for position in range(start, end)]
-                chunks.append(Chunk(array("i", tokens), start, end, table, picks))
+                readouts = [
+                    Readout(position, token=0, logits=rows[position]) for position in range(start, end)
+                ]
+                chunks.append(Chunk(array("i", tokens), start, end, table, readouts))
         if chunks:
             model.run(chunks)
     assert all(np.isfinite(rows).all() for rows in results)

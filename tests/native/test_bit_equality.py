@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cism_core.host.machine import kernels
-from cism_core.spec.chunks import Chunk, Pick
+from cism_core.spec.chunks import Chunk, Readout
 from tests.native.steps import BLOCKS, load, logits_of, random_tokens
 from tests.tiny import TINY_MODELS
 
@@ -93,7 +93,7 @@ def test_a_chunk_may_read_blocks_that_an_earlier_chunk_of_its_step_fills(tiny_ll
     model.run(
         [
             Chunk(ids, 0, 35, array("i", [0, 1, 2])),
-            Chunk(ids, 32, 40, array("i", [0, 1, 3]), [Pick(39, logits=found)]),
+            Chunk(ids, 32, 40, array("i", [0, 1, 3]), [Readout(39, logits=found)]),
         ]
     )
     assert_same_bits(found, expected[-1])

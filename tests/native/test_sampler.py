@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from cism_core.host.machine import kernels
-from cism_core.spec.chunks import Chunk, Pick, Sampler
+from cism_core.spec.chunks import Chunk, Readout, Sampler
 from tests.native.steps import load, log_softmax, logits_of, random_tokens
 
 DRAWS = 6000
@@ -29,11 +29,11 @@ def history(model):
     return tokens
 
 
-def draw(model, tokens, samplers, **pick):
+def draw(model, tokens, samplers, **readout):
     ids, table, last = array("i", tokens), array("i", [0]), len(tokens) - 1
     model.run([Chunk(ids, 0, last, table)])
-    chunks = [Chunk(ids, last, last + 1, table, [Pick(last, **pick)], sampler) for sampler in samplers]
-    return [picked for (picked,) in model.run(chunks)]
+    chunks = [Chunk(ids, last, last + 1, table, [Readout(last, **readout)], sampler) for sampler in samplers]
+    return [reading for (reading,) in model.run(chunks)]
 
 
 def probabilities(logits, tokens, rules):
@@ -88,8 +88,8 @@ def test_frequencies_pass_a_chi_square_test(model, history, changes):
     first = next(iter(changes))
     without_first = replace(rules, **{first: getattr(Sampler(temperature=1.0), first)})
     logits = logits_of(model, [history])[0][-1]
-    picks = draw(model, history, [replace(rules, seed=seed) for seed in range(DRAWS)])
-    counts = np.bincount([picked.token for picked in picks], minlength=USABLE)
+    readings = draw(model, history, [replace(rules, seed=seed) for seed in range(DRAWS)])
+    counts = np.bincount([reading.token for reading in readings], minlength=USABLE)
     expected = probabilities(logits, history, rules)
     assert not counts[expected == 0].any()
     assert fits(counts, expected)
@@ -106,7 +106,7 @@ def test_a_draw_depends_on_seed_and_choice_and_not_on_the_kernel(tiny_llama, his
     # All of a draw's chunks fill one slot. Threads may do that with fp32 keys, but would race over fp16 ones.
     models = (load(tiny_llama, kernel=kernel, threads=1) for kernel in kernels())
     first, *others = (draw(model, history, samplers, top_logprobs=3) for model in models)
-    assert len({picked.token for picked in first[:12]}) > 6
+    assert len({reading.token for reading in first[:12]}) > 6
     assert all(other == first for other in others)
 
 
@@ -115,9 +115,9 @@ def test_a_draw_depends_on_seed_and_choice_and_not_on_the_kernel(tiny_llama, his
 )
 def test_ties_go_to_the_lower_id(model, history, sampler):
     tied = replace(sampler, logit_bias=[(300, 1e12), (17, 1e12), (450, 1e12)])  # rounds their logits away
-    assert {picked.token for picked in draw(model, history, [replace(tied, seed=n) for n in range(20)])} == {
-        17
-    }
+    assert {
+        reading.token for reading in draw(model, history, [replace(tied, seed=n) for n in range(20)])
+    } == {17}
 
 
 def test_logprobs_are_raw_and_masks_and_bans_hold(model, history):
@@ -126,19 +126,19 @@ def test_logprobs_are_raw_and_masks_and_bans_hold(model, history):
     allowed[[5, 31, 32, 63, 518, 520]] = True
     mask = np.packbits(allowed, bitorder="little").view(np.int32)
     samplers = [Sampler(2.0, seed=seed, logit_bias=[(5, 1.0)]) for seed in range(400)]
-    picks = draw(model, history, samplers, allowed=mask, banned=[32], top_logprobs=20)
-    assert {picked.token for picked in picks} == {5, 31, 63, 518}  # 520 is padding
-    assert [picked.logprob for picked in picks] == pytest.approx(
-        [raw[picked.token] for picked in picks], abs=1e-5
+    readings = draw(model, history, samplers, allowed=mask, banned=[32], top_logprobs=20)
+    assert {reading.token for reading in readings} == {5, 31, 63, 518}  # 520 is padding
+    assert [reading.logprob for reading in readings] == pytest.approx(
+        [raw[reading.token] for reading in readings], abs=1e-5
     )
     leaders = np.argsort(-raw[:USABLE])[:20]
-    assert [token for token, _ in picks[0].top] == leaders.tolist()
-    assert [logprob for _, logprob in picks[0].top] == pytest.approx(raw[leaders], abs=1e-5)
+    assert [token for token, _ in readings[0].top] == leaders.tolist()
+    assert [logprob for _, logprob in readings[0].top] == pytest.approx(raw[leaders], abs=1e-5)
 
 
 def test_no_token_is_chosen_when_all_are_ruled_out(model, history):
-    picks = draw(model, history, [Sampler(), Sampler(1.0)], allowed=np.zeros(17, np.int32))
-    assert [picked.token for picked in picks] == [None, None]
+    readings = draw(model, history, [Sampler(), Sampler(1.0)], allowed=np.zeros(17, np.int32))
+    assert [reading.token for reading in readings] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -152,18 +152,18 @@ def test_no_token_is_chosen_when_all_are_ruled_out(model, history):
         ({"end": 5000}, "context"),
         ({"block_table": array("i", [512])}, "block 512"),
         ({"block_table": array("i")}, "at least 1 items"),
-        ({"picks": [Pick(3)]}, "inside"),
-        ({"picks": [Pick(2), Pick(1)]}, "rising"),
-        ({"picks": [Pick(2, token=526)]}, "token id 526"),
-        ({"picks": [Pick(2, banned=[-5])]}, "token id -5"),
-        ({"picks": [Pick(2, top_logprobs=21)]}, "top_logprobs"),
-        ({"picks": [Pick(2, allowed=np.zeros(16, np.int32))]}, "at least 17"),
-        ({"picks": [Pick(2, logits=np.zeros(525, np.float32))]}, "at least 526"),
+        ({"readouts": [Readout(3)]}, "inside"),
+        ({"readouts": [Readout(2), Readout(1)]}, "rising"),
+        ({"readouts": [Readout(2, token=526)]}, "token id 526"),
+        ({"readouts": [Readout(2, banned=[-5])]}, "token id -5"),
+        ({"readouts": [Readout(2, top_logprobs=21)]}, "top_logprobs"),
+        ({"readouts": [Readout(2, allowed=np.zeros(16, np.int32))]}, "at least 17"),
+        ({"readouts": [Readout(2, logits=np.zeros(525, np.float32))]}, "at least 526"),
         ({"sampler": Sampler(logit_bias=[(9999, 1.0)])}, "token id 9999"),
         ({"tokens": array("i", [900, 1, 2]), "start": 1, "sampler": Sampler(presence_penalty=1.0)}, "id 900"),
     ],
 )
 def test_nothing_unchecked_reaches_a_kernel(model, changes, message):
-    good = Chunk(array("i", random_tokens(3)), 0, 3, array("i", [0]), [Pick(2)])
+    good = Chunk(array("i", random_tokens(3)), 0, 3, array("i", [0]), [Readout(2)])
     with pytest.raises(ValueError, match=message):
         model.run([good, replace(good, **changes)])
