@@ -9,6 +9,8 @@ from cython.parallel cimport parallel, threadid
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
+from array import array
+
 
 cdef extern from "cpu.h" nogil:
     const uint64_t CISM_IEEE_MODE
@@ -22,8 +24,30 @@ cdef extern from "cpu.h" nogil:
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
+cdef extern from "<omp.h>" nogil:
+    const int omp_pause_soft
+    int omp_pause_resource_all(int kind)
+    int omp_get_num_places()
+    int omp_get_place_num_procs(int place)
+    void omp_get_place_proc_ids(int place, int *ids)
+
 cdef enum:
     SPINS = 500  # some 20 microseconds: longer than a decode task, so a longer wait means a lost core
+
+
+def release_threads():
+    with nogil:
+        omp_pause_resource_all(omp_pause_soft)
+
+
+def bound_cpus():
+    cdef int[::1] ids
+    cpus = set()
+    for place in range(omp_get_num_places()):
+        ids = array("i", [0] * omp_get_place_num_procs(place))
+        omp_get_place_proc_ids(place, &ids[0])
+        cpus.update(ids)
+    return cpus
 
 
 cdef int run_team(int threads, Program program, void *context) except -1 nogil:
