@@ -43,7 +43,7 @@ class Report(msgspec.Struct):
     rounds: int
     peer_features: str | None
     base: str | None  # a commit
-    kernel: str
+    settings: dict[str, Any]  # the checkout's, as keywords of `Engine.from_pretrained`
     speculation: bool  # the checkout's; the base's is always off
     runs: list[Run] = []
     failures: list[str] = []
@@ -93,7 +93,7 @@ def draft_figures(server: Server) -> list[Figure]:
 
 def measure(model: str, precision: str, names: list[str], rival: Peer | None, report: Report) -> Run:
     print(f"{model} at {precision}", file=sys.stderr, flush=True)
-    settings: dict[str, Any] = {"kernel": report.kernel}
+    settings = report.settings
     # This also fills the packed cache, so that the server's peak memory is that of serving.
     with Engine.from_pretrained(model, precision, **settings) as engine:
         info, decode_bytes = engine.info, engine.model.decode_bytes
@@ -102,9 +102,7 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
         server = stack.enter_context(servers.cism(model, *same, *servers.flags(**settings)))
         builds = {OURS: Client(server.port, {"spec_k": None} if report.speculation else {})}
         if report.base:
-            builds[BASE] = stack.enter_context(
-                Base(report.base).serve(model, *same, "--kernel", report.kernel)
-            )
+            builds[BASE] = stack.enter_context(Base(report.base).serve(model, *same, "--kernel", info.kernel))
         subject = Subject(server, model, precision, report.threads, report.rounds, settings)
 
         bandwidth = read_bandwidth(report.threads)
@@ -182,6 +180,16 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def checkout_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Engine.from_pretrained` that the options set."""
+    return {"kernel": options.kernel}
+
+
+def find_peer(binary: Path, model: str, precision: str, options: argparse.Namespace) -> Peer:
+    """llama.cpp with the model in the matching format, which is converted on first use."""
+    return Peer(binary, peer.gguf(model, peer.FORMATS[precision]), options.flash)
+
+
 def main() -> None:
     options = parse_options()
     names = [name for chosen in options.workload for name in GROUPS.get(chosen, [chosen])]
@@ -199,21 +207,19 @@ def main() -> None:
         options.rounds,
         features,
         base.commit if base else None,
-        options.kernel,
+        checkout_settings(options),
         options.speculation == "on",
     )
     print(f"{report.cpu}, {report.threads} threads, medians of {report.rounds}", file=tables)
     print(f"Peer: {features or 'none in this run (see `make peer`)'}", file=tables)
     if base:
         print(f"Base: {base.commit}", file=tables)
-    if report.speculation:
-        print("Speculation: on, for the checkout", file=tables)
+    flags = " ".join(map(str, servers.flags(**report.settings)))
+    print(f"Checkout: {flags}, speculation {'on' if report.speculation else 'off'}", file=tables)
     for model in options.model:
         for precision in options.precision:
             if names:
-                rival = (
-                    Peer(binary, peer.gguf(model, peer.FORMATS[precision]), options.flash) if racing else None
-                )
+                rival = find_peer(binary, model, precision, options) if racing else None
                 report.runs.append(measure(model, precision, names, rival, report))
                 print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
             names = [name for name in names if name in WORKLOADS]
