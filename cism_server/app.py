@@ -1,36 +1,34 @@
 """The aiohttp application: routes, middleware and life cycle."""
 
-import logging
 import math
 import os
 from collections.abc import Mapping
+from typing import Any, Unpack
 
 import msgspec
-from aiohttp import hdrs, web
-from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
+from aiohttp import web
 
-from cism_core import Engine, SettingError
+from cism_core import Engine, EngineOptions, LoadOptions, SettingError
 from cism_server import console
 from cism_server.http import openapi
+from cism_server.http.admission import hold_claim, when_serving
 from cism_server.http.delivery import deliver
-from cism_server.http.guards import add_cors_headers, guard, is_always_open
-from cism_server.routes import admin, status
-from cism_server.routes.openai import chat, completions, models, responses
-from cism_server.serving.errors import as_api_error
-from cism_server.serving.loading import engine_options
-from cism_server.serving.service import SERVICE, Service
-from cism_server.settings import SETTINGS, Settings, make_settings
+from cism_server.http.errors import answer_errors, http_log
+from cism_server.http.guards import add_cors_headers, guard
+from cism_server.http.keys import SERVICE, SETTINGS
+from cism_server.routes import admin, openai, status, tokens
+from cism_server.serving.log import log
+from cism_server.serving.recipe import loaded_with
+from cism_server.serving.service import Service
+from cism_server.settings import SERVE_OPTIONS, ServerKeywords, Settings, check_options, fields_of
 
 _ROUTES = [
     status.routes,
     openapi.routes,
     console.routes,
     admin.routes,
-    chat.routes,
-    completions.routes,
-    responses.routes,
-    models.routes,  # last, since /v1/models/{id} matches any name
+    tokens.routes,
+    openai.routes,  # last, since /v1/models/{id} matches any name
 ]
 
 
@@ -38,24 +36,28 @@ def create_app(
     engines: Engine | Mapping[str, Engine],
     api_key: str | None = None,
     queue_size: int = 256,
-    **options: object,
+    **options: Unpack[ServerKeywords],
 ) -> web.Application:
     """An application that serves one engine, or several by name. `options` are those of `cism serve`.
 
-    `api_key=None` reads `CISM_API_KEY`, and `""` turns the key off. The engines stay the caller's to close.
+    `api_key=None` reads `CISM_API_KEY`, and `""` turns the key off. The engines stay the caller's to close,
+    even if a client unloads them.
     """
     if "port" in options:
         raise SettingError("the port is chosen by whatever runs the application, such as web.run_app")
     key = os.environ.get("CISM_API_KEY") if api_key is None else api_key
-    settings = make_settings({**options, "api_key": key, "queue_size": queue_size})
+    given = check_options(SERVE_OPTIONS, {**options, "api_key": key, "queue_size": queue_size})
+    settings = Settings.of(given)
+    if "log_level" in given:  # or else the level is the program's own to set
+        log.setLevel(settings.log_level.upper())
     named = {engines.model_id: engines} if isinstance(engines, Engine) else engines
     served = dict(zip(served_names(list(named), settings), named.values(), strict=True))
     for engine in served.values():
-        _configure(engine, settings, options)
+        _configure(engine, settings, given)
 
     async def add_models(app: web.Application) -> None:
         for name, engine in served.items():
-            await app[SERVICE].registry.add(name, engine)
+            await app[SERVICE].registry.add(name, engine, owned=False)
         served.clear()  # or a model that is unloaded later would stay in memory
         app[SERVICE].started.set()
 
@@ -67,12 +69,12 @@ def create_app(
 def build_app(settings: Settings) -> web.Application:
     """The application with no model yet. Requests wait until its service's `started` is set."""
     app = web.Application(
-        middlewares=[deliver, _answer_errors, guard, _when_serving],
+        middlewares=[hold_claim, deliver, answer_errors, guard, when_serving],
         handler_args={
             "handler_cancellation": True,  # so that work stops when its client leaves
             "keepalive_timeout": settings.client_timeout,  # also the time allowed for headers
             "access_log": None,
-            "logger": _http_log,
+            "logger": http_log,
         },
     )
     app[SETTINGS] = settings
@@ -86,6 +88,7 @@ def build_app(settings: Settings) -> web.Application:
 
 
 def served_names(defaults: list[str], settings: Settings) -> list[str]:
+    """What clients call each model: its `--served-name`, or else its entry in `defaults`."""
     names = list(settings.served_name) or defaults
     if len(names) != len(defaults):
         raise SettingError(f"--served-name needs one name for each model, {len(defaults)} in all")
@@ -94,64 +97,19 @@ def served_names(defaults: list[str], settings: Settings) -> list[str]:
     return names
 
 
-def _configure(engine: Engine, settings: Settings, given: Mapping[str, object]) -> None:
-    info = engine.info
-    fixed = {
-        "precision": info.precision,
-        "act_precision": info.act_precision,
-        "revision": info.revision,
-        "kernel": info.kernel,
-        "random_weights": info.random_weights,
-    }
-    for name, value in fixed.items():
-        if given.get(name) not in (None, "auto", value):
+def _configure(engine: Engine, settings: Settings, given: Mapping[str, Any]) -> None:
+    """Applies the options that were given to an engine that the caller has loaded."""
+    loaded = msgspec.structs.asdict(loaded_with(engine))
+    for name, value in fields_of(LoadOptions, given).items():
+        if name not in ("threads", "local_files_only") and value not in ("auto", loaded[name]):
             raise SettingError(
-                f"{engine.model_id} is loaded with {name}={value!r}; set it in from_pretrained"
+                f"{engine.model_id} is loaded with {name}={loaded[name]!r}; set it in from_pretrained"
             )
-    if settings.threads is not None:
-        engine.model.threads = settings.threads
-    options = engine_options(settings)
-    if given.get("queue_timeout") is None and engine.options.queue_timeout < math.inf:
-        del options["queue_timeout"]
-    if (
-        msgspec.structs.replace(engine.options, **options) != engine.options
-    ):  # it would empty the prefix cache
-        engine.configure(**options)
-
-
-@web.middleware
-async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ConnectionError:
-        return web.Response(status=400)  # nobody is left to read it
-    except Exception as error:  # noqa: BLE001 - `as_api_error` logs what it does not know
-        failure = as_api_error(error)
-        request.app[SERVICE].metrics.errors.labels(failure.code).inc()
-        response = failure.response()
-        if isinstance(error, web.HTTPMethodNotAllowed):
-            response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
-        if not request.content.is_eof():
-            response.force_close()
-        return response
-
-
-@web.middleware
-async def _when_serving(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if not is_always_open(request.match_info.handler):
-        service = request.app[SERVICE]
-        await service.started.wait()
-        if refusal := service.refusal():
-            raise refusal
-    return await handler(request)
-
-
-def _not_about_malformed_http(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the bytes that it could not parse, and they may hold a key or a prompt."""
-    return not (
-        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
-    )
-
-
-_http_log = logging.getLogger("cism.http")
-_http_log.addFilter(_not_about_malformed_http)
+    if settings.load_options.threads is not None:
+        engine.model.threads = settings.load_options.threads
+    wanted = msgspec.structs.asdict(settings.engine_options)
+    changes = {name: wanted[name] for name in fields_of(EngineOptions, given)}
+    if engine.options.queue_timeout == math.inf:
+        changes["queue_timeout"] = wanted["queue_timeout"]
+    if msgspec.structs.replace(engine.options, **changes) != engine.options:
+        engine.configure(**changes)  # which empties the prefix cache

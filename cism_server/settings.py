@@ -1,171 +1,243 @@
-"""Every option of `cism serve`, declared once for the command line, the environment and `create_app`."""
+"""The options of `cism serve`. Each is declared once, here or in `cism_core`, as a field with an `Option`.
 
-import argparse
+Its flag, its variable, its help, its check and its keyword of `create_app` all follow from that field.
+"""
+
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args, get_origin
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
 import msgspec
-from aiohttp import web
-from msgspec import Meta
+from msgspec import Meta, inspect
 
-from cism_core import SettingError
+from cism_core import (
+    ActPrecision,
+    EngineKeywords,
+    EngineOptions,
+    LoadOptions,
+    Option,
+    Precision,
+    SettingError,
+)
 
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-Timeout = Annotated[float, Meta(gt=0, le=1e9)]
-Threads = Annotated[int, Meta(ge=1, le=256)]
-SpecK = Annotated[int, Meta(ge=0, le=16)]
-Precision = Literal["fp32", "int8", "hybrid-int4", "hybrid-fp4"]
-ActPrecision = Literal["int8", "fp32"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
-
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    host: str = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
-    api_key: str = ""
-    allow_origin: tuple[str, ...] = ()
-    allow_host: tuple[str, ...] = ()
-    sse_keepalive: Seconds = 15
-    client_timeout: Timeout = 30
-    shutdown_grace: Seconds = 25
-
-    precision: Precision = "int8"
-    act_precision: ActPrecision | None = None
-    revision: str | None = None
-    served_name: tuple[str, ...] = ()
-    context_length: Count | None = None
-    chat_template: str | None = None
-    local_files_only: bool = False
-    model_dir: str | None = None
-    random_weights: bool = False
-
-    threads: Threads | None = None
-    kernel: str = "auto"
-    kv_cache_mb: Annotated[float, Meta(gt=0, le=2**30)] | None = None
-    lock_pages: bool = False
-    keep_warm: Seconds = 0
-
-    queue_size: Count = 256
-    queue_timeout: Timeout = 300
-    max_batch: Count | None = None
-    max_batch_tokens: Count | None = None
-    prefill_chunk_tokens: Count | None = None
-    max_wait: Timeout | None = None
-    no_prefix_cache: bool = False
-    spec_k: SpecK | None = None
-
-    server_tools: tuple[Literal["calc"], ...] = ()
-
-
-SETTINGS = web.AppKey("settings", Settings)
-
-# For each option, what its value is called (nothing, for a switch) and its help.
-_HELP = {
-    "network": {
-        "host": ("ADDRESS", "address to listen on"),
-        "port": ("PORT", "port to listen on; 0 takes a free one"),
-        "api_key": ("KEY", "require this bearer token; CISM_API_KEY keeps it out of `ps`"),
-        "allow_origin": ("ORIGIN", "let pages from this origin call the server; * allows all"),
-        "allow_host": ("NAME", "accept this Host header on a loopback bind; * allows all"),
-        "sse_keepalive": ("SECONDS", "send a comment on a stream that has been quiet this long; 0 is off"),
-        "client_timeout": ("SECONDS", "drop a client that takes this long to send or to read"),
-        "shutdown_grace": ("SECONDS", "time that open requests get after SIGTERM or Ctrl-C"),
-    },
-    "model": {
-        "precision": ("NAME", f"of the weights: {', '.join(get_args(Precision))}"),
-        "act_precision": ("NAME", "of the activations: int8 (the default for quantised weights) or fp32"),
-        "revision": ("REVISION", "branch, tag or commit on Hugging Face"),
-        "served_name": ("NAME", "what clients call the model; give one for each MODEL"),
-        "context_length": ("TOKENS", "limit on prompt plus output (default: the model's own)"),
-        "chat_template": ("FILE", "Jinja template to use in place of the model's"),
-        "local_files_only": ("", "never download"),
-        "model_dir": ("FOLDER", "folder whose models may be loaded over HTTP"),
-        "random_weights": ("", "build the model from its config and tokenizer alone, to size a machine"),
-    },
-    "machine": {
-        "threads": ("N", "compute threads (default: the physical cores that this process may use)"),
-        "kernel": ("NAME", "instruction set: auto, portable, avx2 and others that `cism info` lists"),
-        "kv_cache_mb": ("MB", "KV cache of each model (default: a quarter of free memory, at most 4096)"),
-        "lock_pages": ("", "keep the weights from being paged out"),
-        "keep_warm": ("SECONDS", "read the weights this often while idle; 0 is off"),
-    },
-    "scheduling": {
-        "queue_size": ("N", "open requests, running ones included, beyond which the answer is 429"),
-        "queue_timeout": ("SECONDS", "wait for a first step after which the answer is 503"),
-        "max_batch": ("N", "sequences that run at once (default: 32)"),
-        "max_batch_tokens": ("TOKENS", "tokens in a step (default: 1024)"),
-        "prefill_chunk_tokens": ("TOKENS", "most tokens of one prompt in a step (default: 512)"),
-        "max_wait": ("SECONDS", "wait after which a request rises in priority (default: 30)"),
-        "no_prefix_cache": ("", "compute every prompt afresh"),
-        "spec_k": ("N", "most draft tokens a step; 0 is off (default: draft while it pays)"),
-    },
-    "tools": {"server_tools": ("NAME", "tool that the server runs itself when a request declares it: calc")},
-}
-_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 
 
-def make_settings(options: Mapping[str, object]) -> Settings:
-    """Check options that come as values or as text. `None` means unset."""
-    if unknown := options.keys() - _FIELDS.keys():
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The server's own options, and those with which it loads and sets up models."""
+
+    host: Annotated[str, Option("network", "ADDRESS", "address to listen on")] = "127.0.0.1"
+    port: Annotated[
+        int, Meta(ge=0, le=65535), Option("network", "PORT", "port to listen on; 0 takes a free one")
+    ] = 8000
+    api_key: Annotated[
+        str, Option("network", "KEY", "require this bearer token; CISM_API_KEY keeps it out of `ps`")
+    ] = ""
+    allow_origin: Annotated[
+        tuple[str, ...],
+        Option("network", "ORIGIN", "let pages from this origin call the server; * allows all"),
+    ] = ()
+    allow_host: Annotated[
+        tuple[str, ...], Option("network", "NAME", "accept this Host header on a loopback bind; * allows all")
+    ] = ()
+    sse_keepalive: Annotated[
+        Seconds,
+        Option("network", "SECONDS", "send a comment on a stream that has been quiet this long; 0 is off"),
+    ] = 15
+    client_timeout: Annotated[
+        float,
+        Meta(gt=0, le=1e9),
+        Option("network", "SECONDS", "drop a client that takes this long to send or to read"),
+    ] = 30
+    shutdown_grace: Annotated[
+        Seconds, Option("network", "SECONDS", "time that open requests get after SIGTERM or Ctrl-C")
+    ] = 25
+
+    served_name: Annotated[
+        tuple[str, ...], Option("model", "NAME", "what clients call the model; give one for each MODEL")
+    ] = ()
+    model_dir: Annotated[
+        str | None, Option("model", "FOLDER", "folder whose models may be loaded over HTTP")
+    ] = None
+
+    lock_pages: Annotated[bool, Option("machine", "", "keep the weights from being paged out")] = False
+    keep_warm: Annotated[
+        Seconds, Option("machine", "SECONDS", "read the weights this often while idle; 0 is off")
+    ] = 0
+
+    queue_size: Annotated[
+        int,
+        Meta(ge=1),
+        Option("scheduling", "N", "open requests, running ones included, beyond which the answer is 429"),
+    ] = 256
+
+    server_tools: Annotated[
+        tuple[Literal["calc"], ...],
+        Option("other", "NAME", "tool that the server runs itself when a request declares it: calc"),
+    ] = ()
+    log_level: Annotated[
+        LogLevel, Option("other", "LEVEL", f"the least that is logged: {', '.join(get_args(LogLevel))}")
+    ] = "info"
+
+    load_options: LoadOptions = LoadOptions()
+    engine_options: EngineOptions = EngineOptions(queue_timeout=300)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """The defaults, changed by what `check_options` has returned."""
+        if template := values.get("chat_template"):
+            values = {**values, "chat_template": _read_template(template)}
+        settings = cls(**fields_of(cls, values))
+        return msgspec.structs.replace(
+            settings,
+            load_options=LoadOptions(**fields_of(LoadOptions, values)),
+            engine_options=msgspec.structs.replace(
+                settings.engine_options, **fields_of(EngineOptions, values)
+            ),
+        )
+
+
+class ServerKeywords(EngineKeywords, total=False):
+    """The options of `create_app`, as editors and type checkers need them for `**options`."""
+
+    host: str
+    allow_origin: str | Sequence[str]
+    allow_host: str | Sequence[str]
+    sse_keepalive: float
+    client_timeout: float
+    shutdown_grace: float
+    served_name: str | Sequence[str]
+    model_dir: str | os.PathLike[str] | None
+    lock_pages: bool
+    keep_warm: float
+    server_tools: str | Sequence[str]
+    log_level: LogLevel
+    no_prefix_cache: bool
+    precision: Precision
+    act_precision: ActPrecision | None
+    revision: str | None
+    local_files_only: bool
+    random_weights: bool
+    threads: int | None
+    kernel: str
+
+
+class DeclaredOption(msgspec.Struct, frozen=True):
+    """A field that has an `Option`, with the names that users know it by."""
+
+    field: str
+    annotation: Any
+    default: object
+    about: Option
+
+    @property
+    def keyword(self) -> str:
+        """Its name. A switch that is on by default is named for turning it off."""
+        return f"no_{self.field}" if self.default is True else self.field
+
+    @property
+    def flag(self) -> str:
+        """Its name on the command line."""
+        return "--" + self.keyword.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        """Its name in the environment."""
+        return "CISM_" + self.keyword.upper()
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it takes several values."""
+        return isinstance(self._kind, inspect.CollectionType)
+
+    @property
+    def _kind(self) -> inspect.Type:
+        kind = inspect.type_info(self.annotation)
+        return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
+
+    def convert(self, value: object) -> Any:
+        """A value, or its text, as the field's type. Raises `SettingError` if it is not one in range."""
+        try:
+            return msgspec.convert(_parse(value, self._kind), self.annotation, strict=False)
+        except msgspec.ValidationError as error:
+            reason = str(error).partition(" - at `")[0].replace(" | null", "")
+            names = f"{self.keyword} ({self.flag} or {self.variable}: {self.about.help})"
+            raise SettingError(f"invalid {names}: {reason}") from None
+
+
+def declared_options(*defaults: msgspec.Struct) -> dict[str, DeclaredOption]:
+    """The options among the fields of these structs, by keyword. The structs' values are the defaults."""
+    options = [
+        DeclaredOption(field.name, field.type, default, note)
+        for struct in defaults
+        for field, default in zip(
+            msgspec.structs.fields(struct), msgspec.structs.astuple(struct), strict=True
+        )
+        for note in get_args(field.type)
+        if isinstance(note, Option)
+    ]
+    return {option.keyword: option for option in options}
+
+
+SERVE_OPTIONS = declared_options(Settings(), Settings().load_options, Settings().engine_options)
+
+
+def check_options(declared: Mapping[str, DeclaredOption], given: Mapping[str, object]) -> dict[str, Any]:
+    """The values of the options that are set, by field. They come as values or as text; `None` is unset."""
+    known = {option.field: option for option in declared.values()} | dict(declared)
+    if unknown := given.keys() - known.keys():
         raise SettingError(f"unknown option: {', '.join(sorted(unknown))}")
-    return Settings(**{name: _convert(name, value) for name, value in options.items() if value is not None})
+    values = {}
+    for name, value in given.items():
+        option = known[name]
+        if value is None:
+            continue
+        if name == option.field:
+            values[name] = option.convert(value)
+        elif option.convert(value):  # its `no_` form
+            values[option.field] = False
+    return values
 
 
-def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
-    """Give a command the named options, or all of them."""
-    for title, options in _HELP.items():
-        group = parser.add_argument_group(f"{title} options")
-        for name, (value, text) in options.items():
-            if names and name not in names:
-                continue
-            default = _FIELDS[name].default
-            text += f" (default: {default})" if default else ""
-            if value:
-                group.add_argument(
-                    _flag(name), metavar=value, help=text, action="append" if _is_list(name) else "store"
-                )
-            else:
-                group.add_argument(_flag(name), help=text, action="store_true", default=None)
+def fields_of(kind: type[msgspec.Struct], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are fields of `kind`."""
+    return {name: value for name, value in values.items() if name in kind.__struct_fields__}
 
 
-def read_settings(arguments: argparse.Namespace) -> Settings:
-    """A command's options: each from its flag, or else from `CISM_<NAME>`."""
-    return make_settings(
-        {
-            name: (os.environ.get(_variable(name)) or None) if value is None else value
-            for name, value in vars(arguments).items()
-            if name in _FIELDS
-        }
-    )
-
-
-def _convert(name: str, value: object) -> Any:
+def _parse(value: object, kind: inspect.Type) -> object:
+    """Reads the spellings that people use and msgspec does not. What cannot be read is left to be refused."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if _is_list(name):
+    if isinstance(kind, inspect.CollectionType):
         entries = value if isinstance(value, list | tuple | set) else [value]
-        value = [part.strip() for entry in entries for part in str(entry).split(",") if part.strip()]
-    elif _FIELDS[name].type is bool and isinstance(value, str):
-        value = _SWITCHES.get(value.lower(), value)
+        parts = [part.strip() for entry in entries for part in str(entry).split(",")]
+        return [_parse(part, kind.item_type) for part in parts if part]
+    if not isinstance(value, str):
+        return value
+    with suppress(KeyError, ValueError):
+        match kind:
+            case inspect.BoolType():
+                return _SWITCHES[value.lower()]
+            case inspect.LiteralType():
+                return value.lower()
+            case inspect.IntType():
+                return int(value)
+            case inspect.FloatType():
+                return float(value)
+    return value
+
+
+def _read_template(value: str) -> str:
+    if "{{" in value or "{%" in value:
+        return value
     try:
-        return msgspec.convert(value, _FIELDS[name].type, strict=False)
-    except msgspec.ValidationError as error:
-        meaning = next(options[name][1] for options in _HELP.values() if name in options)
-        reason = str(error).partition(" - at `")[0].replace(" | null", "")
-        raise SettingError(f"invalid {_flag(name)} or {_variable(name)} ({meaning}): {reason}") from None
-
-
-def _is_list(name: str) -> bool:
-    return get_origin(_FIELDS[name].type) is tuple
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _variable(name: str) -> str:
-    return "CISM_" + name.upper()
+        return Path(value).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SettingError(f"cannot read --chat-template: {error}") from None

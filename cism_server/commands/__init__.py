@@ -1,1 +1,1 @@
-"""The terminal commands beside `serve` and `prepare`. Each module has `add_arguments` and `run`."""
+"""The commands of `cism`, with their flags and progress. Each command has `add_arguments` and `run`."""

@@ -3,40 +3,41 @@
 import argparse
 import asyncio
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 
-from cism_core import SettingError
-from cism_server.commands.options import add_option, add_switch, integers
+from cism_core import Option
+from cism_server.commands.flags import LOAD_OPTIONS, add_flags, read_flags
+from cism_server.commands.progress import shown_progress
 from cism_server.measure.sweep import Plan, SweepResult, sweep
-from cism_server.serving.loading import terminal_progress
 from cism_server.serving.recipe import Recipe
-from cism_server.settings import add_options, read_settings
+from cism_server.settings import Settings, declared_options, fields_of
+
+
+class BenchOptions(Plan, kw_only=True):
+    """The options that only `cism bench` has."""
+
+    no_act_sweep: Annotated[bool, Option("command", "", "do not compare int8 and fp32 activations")] = False
+    json: Annotated[bool, Option("command", "", "print JSON")] = False
+
+
+_OPTIONS = declared_options(BenchOptions()) | LOAD_OPTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_option(parser, "--max-tokens", int, "N", "tokens to decode in each trial (default: 64)")
-    add_option(
-        parser, "--thread-sweep", integers, "N,N", "thread counts (default: 1, 2, 4... up to --threads)"
-    )
-    add_option(parser, "--spec-sweep", integers, "N,N", "draft lengths (default: 0,2,4,8,12,16)")
-    add_switch(parser, "--no-act-sweep", "do not compare int8 and fp32 activations")
-    add_switch(parser, "--include-torch", "time transformers too, in this Python or in $CISM_TORCH_PYTHON")
-    add_switch(parser, "--compile", "the same, through torch.compile")
-    add_switch(parser, "--json", "print JSON")
-    model = ("precision", "act_precision", "revision", "local_files_only", "random_weights")
-    add_options(parser, *model, "threads", "kernel")
+    """Adds the command's flags."""
+    add_flags(parser, _OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        plan = msgspec.convert(vars(arguments) | {"bench_act_int8": not arguments.no_act_sweep}, Plan)
-    except msgspec.ValidationError as error:
-        raise SettingError(f"invalid option: {error}") from None
-    recipe = Recipe(arguments.model, arguments.model, read_settings(arguments))
-    with terminal_progress() as progress:
-        result = asyncio.run(sweep(recipe, plan, _call, progress))
-    print(msgspec.json.format(msgspec.json.encode(result).decode()) if arguments.json else _table(result))
+    """Runs the sweep, and prints its result."""
+    values = read_flags(arguments, _OPTIONS)
+    options = BenchOptions(**fields_of(BenchOptions, values))
+    options.bench_act_int8 = not options.no_act_sweep
+    with shown_progress() as progress:
+        result = asyncio.run(sweep(Recipe.of(arguments.model, Settings.of(values)), options, _call, progress))
+    print(msgspec.json.format(msgspec.json.encode(result).decode()) if options.json else _table(result))
     return 0
 
 

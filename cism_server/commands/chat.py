@@ -7,32 +7,50 @@ import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
+from typing import Annotated
 
-from cism_core import ContextLengthError, Engine, Request, SamplingParams
-from cism_server.commands.options import add_option
-from cism_server.serving.loading import load_engine, terminal_progress
-from cism_server.settings import add_options, read_settings
+import msgspec
+
+from cism_core import ContextLengthError, Engine, Option, Request, SamplingParams
+from cism_server.commands.flags import REAL_LOAD_OPTIONS, add_flags, read_flags, serve_options
+from cism_server.commands.progress import load_showing_progress
+from cism_server.serving.recipe import Recipe
+from cism_server.settings import Settings, declared_options, fields_of
 
 # A model's output must not be able to move the cursor or retitle the window.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+class ChatOptions(msgspec.Struct, frozen=True):
+    """The options that only `cism chat` has. `SamplingParams` checks their ranges."""
+
+    system: Annotated[str, Option("command", "TEXT", "system prompt")] = ""
+    temperature: Annotated[
+        float | None, Option("command", "T", "0 to 2 (default: the model's own, or greedy)")
+    ] = None
+    max_tokens: Annotated[int | None, Option("command", "N", "most tokens in a reply")] = None
+    seed: Annotated[int | None, Option("command", "N", "make sampled replies repeatable")] = None
+
+
+_OPTIONS = (
+    declared_options(ChatOptions())
+    | REAL_LOAD_OPTIONS
+    | serve_options("context_length", "chat_template", "spec_k")
+)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_option(parser, "--system", str, "TEXT", "system prompt")
-    add_option(parser, "--temperature", float, "T", "0 to 2 (default: the model's own, or greedy)")
-    add_option(parser, "--max-tokens", int, "N", "most tokens in a reply")
-    add_option(parser, "--seed", int, "N", "make sampled replies repeatable")
-    model = ("precision", "act_precision", "revision", "context_length", "chat_template", "local_files_only")
-    add_options(parser, *model, "threads", "kernel", "spec_k")
+    """Adds the command's flags."""
+    add_flags(parser, _OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    params = SamplingParams(
-        temperature=arguments.temperature, max_tokens=arguments.max_tokens, seed=arguments.seed
-    )
-    with terminal_progress() as progress:
-        engine = load_engine(arguments.model, read_settings(arguments), progress)
-    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    """Answers each line of standard input."""
+    values = read_flags(arguments, _OPTIONS)
+    options = ChatOptions(**fields_of(ChatOptions, values))
+    params = SamplingParams(temperature=options.temperature, max_tokens=options.max_tokens, seed=options.seed)
+    engine = load_showing_progress(Recipe.of(arguments.model, Settings.of(values)))
+    opening = [{"role": "system", "content": options.system}] if options.system else []
     engine.format_chat([*opening, {"role": "user", "content": ""}])  # refuses a model that cannot chat
     with suppress(ImportError):
         import_module("readline")  # gives `input` line editing and history

@@ -7,13 +7,17 @@ import sys
 import time
 from contextlib import ExitStack
 from importlib.util import find_spec
+from typing import Annotated
 
-from cism_core import CismError, SettingError, default_threads
-from cism_server.commands.options import add_option
+import msgspec
+
+from cism_core import CismError, Option, SettingError, default_threads
+from cism_server.commands.flags import add_flags, read_flags, serve_options
+from cism_server.commands.progress import load_showing_progress
 from cism_server.commands.serve import listen
-from cism_server.serving.errors import log
-from cism_server.serving.loading import load_engine, terminal_progress
-from cism_server.settings import add_options, read_settings
+from cism_server.serving.log import log
+from cism_server.serving.recipe import Recipe
+from cism_server.settings import Settings, declared_options, fields_of
 
 ROUTER_OPTIONS = {
     "--policy": "cache_aware",
@@ -26,26 +30,39 @@ ROUTER_OPTIONS = {
 }
 
 
+class ClusterOptions(msgspec.Struct, frozen=True):
+    """The options that only `cism cluster` has."""
+
+    replicas: Annotated[
+        int, msgspec.Meta(ge=1), Option("command", "N", "how many; they take the ports after --port")
+    ] = 2
+
+
+_OPTIONS = declared_options(ClusterOptions()) | serve_options("port", "precision", "threads")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_option(parser, "--replicas", int, "N", "how many (default: 2); they take the ports after --port")
-    add_options(parser, "port", "precision", "threads")
+    """Adds the command's flags."""
+    add_flags(parser, _OPTIONS)
     parser.epilog = "All listen on loopback. The replicas take further options from CISM_<NAME>."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, count = read_settings(arguments), 2 if arguments.replicas is None else arguments.replicas
-    if count < 1 or not 0 < settings.port < 65535 - count:
-        raise SettingError("a cluster needs at least one replica, and a run of ports that starts at --port")
+    """Starts the replicas and the router, and stops them all when it is told to or they fail."""
+    values = read_flags(arguments, _OPTIONS)
+    settings, count = Settings.of(values), ClusterOptions(**fields_of(ClusterOptions, values)).replicas
+    if not 0 < settings.port < 65535 - count:
+        raise SettingError("a cluster needs a run of ports that starts at --port")
     if find_spec("vllm_router") is None:
         raise SettingError('the router is not installed; in the checkout, run: pip install ".[cluster]"')
     *ports, metrics_port = range(settings.port + 1, settings.port + count + 2)
     for port in (settings.port, *ports, metrics_port):
         listen("127.0.0.1", port).close()  # or the router might take a stranger for a replica
-    with terminal_progress() as progress:  # or every replica would download and quantise for itself
-        load_engine(arguments.model, settings, progress).close()
+    # Or every replica would download and quantise for itself.
+    load_showing_progress(Recipe.of(arguments.model, settings)).close()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    threads = settings.threads or max(1, default_threads()[0] // count)
+    threads = settings.load_options.threads or max(1, default_threads()[0] // count)
     with ExitStack() as stack:
 
         def start(module: str, *words: str, options: dict[str, object]) -> subprocess.Popen[bytes]:
@@ -61,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             options: dict[str, object] = {
                 "--port": port,
                 "--threads": threads,
-                "--precision": settings.precision,
+                "--precision": settings.load_options.precision,
             }
             replicas.append(start("cism_server", "serve", arguments.model, options=options))
             log.info("Replica on port %d is process %d", port, replicas[-1].pid)

@@ -11,17 +11,21 @@ from cism_core import (
     kernels,
     open_checkpoint,
 )
-from cism_server.settings import add_options, read_settings
+from cism_server.commands.flags import add_flags, read_flags, serve_options
+from cism_server.settings import Settings
 
 _MB = 2**20
+_OPTIONS = serve_options("revision", "local_files_only")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, "revision", "local_files_only")
+    """Adds the command's flags."""
+    add_flags(parser, _OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = read_settings(arguments)
+    """Describes the machine, and the model if one is named."""
+    options = Settings.of(read_flags(arguments, _OPTIONS)).load_options
     (threads, why), (best, *others), memory = default_threads(), kernels(), available_memory()
     print(f"CPU      {' '.join(cpu_features())}")
     print(f"Kernel   {best}" + (f" (--kernel also takes {', '.join(others)})" if others else ""))
@@ -33,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     # With random weights, only the config and the tokenizer are downloaded.
     checkpoint = open_checkpoint(
         arguments.model,
-        revision=settings.revision,
-        local_files_only=settings.local_files_only,
+        revision=options.revision,
+        local_files_only=options.local_files_only,
         random_weights=True,
     )
     shape = checkpoint.architecture

@@ -1,32 +1,58 @@
 """The `cism serve` process: listen, load, announce, and stop when told."""
 
+import argparse
 import asyncio
 import errno
 import gc
 import json
 import os
+import resource
 import shlex
 import signal
 import socket
 import sys
+import threading
+import time
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
 from cism_core import SettingError, use_one_heap
 from cism_server.app import build_app, served_names
+from cism_server.commands.flags import MODEL_HELP, add_flags, read_flags
+from cism_server.commands.progress import load_showing_progress
 from cism_server.http.guards import is_loopback
-from cism_server.serving.errors import log
-from cism_server.serving.loading import load_engine, terminal_progress
+from cism_server.http.keys import SERVICE
+from cism_server.serving.log import log
+from cism_server.serving.recipe import Recipe
 from cism_server.serving.registry import ServedModel
-from cism_server.serving.service import SERVICE, Service
-from cism_server.settings import Settings
+from cism_server.serving.service import Service
+from cism_server.settings import SERVE_OPTIONS, Settings
 
 _BACKLOG = 1024
+_OPEN_FILES = 65536
+_FILE_WARNING_SECONDS = 60
+_EXIT_SECONDS = 1
 
 
-def serve(models: list[str], settings: Settings) -> int:
-    """Serve until a signal comes or the engine fails. Returns the exit status."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's models and flags."""
+    parser.add_argument("models", metavar="MODEL", nargs="*", help=MODEL_HELP)
+    parser.usage = "cism serve MODEL [MODEL ...] [options]"
+    parser.epilog = "Each option can also be set as CISM_<NAME>, such as CISM_MAX_BATCH; MODEL as CISM_MODEL."
+    add_flags(parser, SERVE_OPTIONS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Serves until a signal comes or the engine fails. Returns the exit status."""
+    models = arguments.models or [name for name in os.environ.get("CISM_MODEL", "").split(",") if name]
+    if not models:
+        raise SettingError(f"name a model to serve: {MODEL_HELP}")
+    settings = Settings.of(read_flags(arguments, SERVE_OPTIONS))
+    log.setLevel(settings.log_level.upper())
+    _raise_file_limit()
     use_one_heap()
     names = served_names(models, settings)
     if settings.model_dir is not None and not os.path.isdir(settings.model_dir):
@@ -38,6 +64,7 @@ def serve(models: list[str], settings: Settings) -> int:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Claims a port. Raises `SettingError` if it cannot."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
@@ -55,6 +82,7 @@ async def _serve(listener: socket.socket, models: dict[str, str], settings: Sett
     app = build_app(settings)
     service = app[SERVICE]
     signalled = _watch_signals(service)
+    _watch_file_limit(listener)
     runner = web.AppRunner(app, shutdown_timeout=0.5)  # `drain` has given the grace period by then
     await runner.setup()
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
@@ -65,7 +93,41 @@ async def _serve(listener: socket.socket, models: dict[str, str], settings: Sett
     finally:
         await service.drain()  # still listening, so that /ready can answer 503
         await runner.cleanup()
-    return 1 if service.runner.died.is_set() else 0
+    status = 1 if service.runner.died.is_set() else 0
+    # Python waits for an executor's threads at exit, and one may be inside a call that cannot be cancelled.
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    deadline.daemon = True
+    deadline.start()
+    return status
+
+
+def _raise_file_limit() -> None:
+    """Each connection is an open file, and the usual soft limit is far below what the system allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has a further limit of its own
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
+def _watch_file_limit(listener: socket.socket) -> None:
+    """Logs one line when open files run out. asyncio would log a thousand tracebacks a second."""
+    next_warning = 0.0
+
+    def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        nonlocal next_warning
+        error = context.get("exception")
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            if time.monotonic() >= next_warning:
+                next_warning = time.monotonic() + _FILE_WARNING_SECONDS
+                limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+                log.warning(
+                    "New connections must wait: all %d open files are in use. Raise `ulimit -n`.", limit
+                )
+        elif next_warning and listener.fileno() < 0 and isinstance(error, ValueError):
+            pass  # asyncio tries again to accept those that waited, though the server has stopped listening
+        else:
+            loop.default_exception_handler(context)
+
+    asyncio.get_running_loop().set_exception_handler(handle)
 
 
 def _watch_signals(service: Service) -> asyncio.Event:
@@ -84,8 +146,9 @@ def _watch_signals(service: Service) -> asyncio.Event:
 
 async def _load(service: Service, models: dict[str, str], port: int) -> None:
     for name, source in models.items():
-        with terminal_progress() as progress:
-            engine = await service.runner.call(partial(load_engine, source, service.settings, progress))
+        engine = await service.runner.call(
+            partial(load_showing_progress, Recipe.of(source, service.settings))
+        )
         _describe(await service.registry.add(name, engine))
     gc.freeze()  # collections stall every stream, so spare them what was built at start-up
     service.started.set()

@@ -7,7 +7,7 @@ from aiohttp import web
 from cism_core import PRECISIONS
 from cism_server.http.body import json_response
 from cism_server.http.guards import public
-from cism_server.settings import SETTINGS
+from cism_server.http.keys import SETTINGS
 
 routes = web.RouteTableDef()
 

@@ -9,9 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cism_server.settings import SETTINGS
-
-DONE = b"data: [DONE]\n\n"
+from cism_server.http.keys import SETTINGS
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -23,6 +21,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def event(data: object, name: str | None = None) -> bytes:
+    """A server-sent event that holds `data` as JSON."""
     line = _encode(data)
     if not line.isascii():
         for raw, escaped in _LINE_BREAKS:
@@ -75,6 +74,7 @@ class EventStream:
         self._keepalive.cancel()
 
     async def send(self, data: bytes) -> None:
+        """Writes events. Raises `ConnectionError` if the client has left, or takes too long to read."""
         self._last_sent = self._loop.time()
         transport = self._request.transport
         if transport is None or (len(data) < 4096 and not transport.get_write_buffer_size()):

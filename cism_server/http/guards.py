@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
+from yarl import URL
 
+from cism_server.http.keys import SETTINGS
 from cism_server.serving.errors import ApiError
-from cism_server.settings import SETTINGS, Settings
+from cism_server.settings import Settings
 
 H = TypeVar("H", bound=Callable[..., object])
 
@@ -37,14 +39,17 @@ def always_open(handler: H) -> H:
 
 
 def is_always_open(handler: object) -> bool:
+    """Whether a handler answers while the server starts and stops."""
     return handler in _always_open or is_public(handler)
 
 
 def is_public(handler: object) -> bool:
+    """Whether a handler needs no key."""
     return handler in _public
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a name or address can only mean this machine."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -53,6 +58,7 @@ def is_loopback(host: str) -> bool:
 
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Refuses a caller whose host, origin or key is not allowed, and answers preflights."""
     settings = request.app[SETTINGS]
     local = _is_local(request, settings)
     if local:
@@ -72,7 +78,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
-    """Runs as headers go out, so that streams and errors get them too."""
+    """Lets an allowed origin read the reply. Runs as headers go out, so streams and errors get them too."""
     if hdrs.ORIGIN in request.headers and _origin_allowed(request):
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = request.headers[hdrs.ORIGIN]
         response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "Retry-After, X-Request-Id"
@@ -88,9 +94,18 @@ def _is_local(request: web.Request, settings: Settings) -> bool:
 def _check_host(request: web.Request, settings: Settings) -> None:
     """A page that rebinds its own name to 127.0.0.1 still sends that name as `Host`."""
     host = request.headers.get(hdrs.HOST, "localhost").lower()
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    name = _host_name(host)
     if not is_loopback(name) and {"*", host, name}.isdisjoint(map(str.lower, settings.allow_host)):
         raise ApiError("forbidden", "The Host header names another server. Add it with --allow-host.")
+
+
+def _host_name(header: str) -> str:
+    """The name in a `Host` header, without port or brackets. Empty if the header is malformed."""
+    try:
+        url = URL.build(authority=header)
+        return "" if "@" in header else url.raw_host or ""
+    except ValueError:
+        return ""
 
 
 def _origin_allowed(request: web.Request) -> bool:

@@ -10,8 +10,8 @@ import msgspec
 from aiohttp import web
 
 from cism_server.http.body import json_response
+from cism_server.http.errors import ErrorReply
 from cism_server.http.guards import H, is_public, public
-from cism_server.serving.errors import ErrorReply
 
 routes = web.RouteTableDef()
 
@@ -39,6 +39,7 @@ def describe(
 
 
 def package_version() -> str:
+    """The version of CISM that is installed."""
     try:
         return version("cism")
     except PackageNotFoundError:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -13,11 +14,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from cism_core import Engine, SettingError, open_checkpoint
+from cism_core import DraftLength, Engine, Option, Progress, SettingError, ThreadCount, open_checkpoint
 from cism_server.measure import torch_baseline
-from cism_server.serving.loading import Progress
 from cism_server.serving.recipe import Recipe
-from cism_server.settings import SpecK, Threads
 
 ProbeTokens = Annotated[int, Meta(ge=2, le=2048)]
 OnEngineThread = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -32,26 +31,44 @@ _TORCH_SECONDS = 1800
 
 
 class Plan(msgspec.Struct, kw_only=True):
-    max_tokens: ProbeTokens | None = None
-    thread_sweep: Annotated[list[Threads], Meta(max_length=32)] | None = None
-    spec_sweep: Annotated[list[SpecK], Meta(max_length=32)] | None = None
+    """What to measure. These are fields of the route, and options of `cism bench`."""
+
+    max_tokens: Annotated[
+        ProbeTokens | None, Option("command", "N", "tokens to decode in each trial (default: 64)")
+    ] = None
+    thread_sweep: Annotated[
+        Annotated[list[ThreadCount], Meta(max_length=32)] | None,
+        Option("command", "N,N", "thread counts (default: 1, 2, 4... up to --threads)"),
+    ] = None
+    spec_sweep: Annotated[
+        Annotated[list[DraftLength], Meta(max_length=32)] | None,
+        Option("command", "N,N", "draft lengths (default: 0,2,4,8,12,16)"),
+    ] = None
     bench_act_int8: bool | None = None
-    include_torch: bool | None = None
-    compile: bool | None = None  # implies `include_torch`
+    include_torch: Annotated[
+        bool | None, Option("command", "", "time transformers too, in this Python or in $CISM_TORCH_PYTHON")
+    ] = None
+    compile: Annotated[bool | None, Option("command", "", "the same, through torch.compile")] = None
 
 
 class Speed(msgspec.Struct):
+    """How fast one generation ran."""
+
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     spec_accept_rate: float | None = None
 
 
 class Trial(Speed, kw_only=True):
+    """The speed at one setting of a sweep."""
+
     sweep: str  # threads, spec_k, act_precision or runtime
     setting: str
 
 
 class SweepResult(msgspec.Struct):
+    """What was measured, and how fast each setting was."""
+
     model: str
     precision: str
     kernel: str
@@ -63,15 +80,20 @@ class SweepResult(msgspec.Struct):
     notes: list[str] = []
 
     def add(self, sweep: str, setting: object, speed: Speed) -> None:
+        """Records a trial, and updates the best of its sweep."""
         self.trials.append(Trial(**msgspec.structs.asdict(speed), sweep=sweep, setting=str(setting)))
         rivals = (trial for trial in self.trials if trial.sweep == sweep)
         self.best[sweep] = max(rivals, key=lambda trial: trial.decode_tokens_per_second).setting
 
 
-def _time(engine: Engine, prompt: list[int], tokens: int, threads: int, spec_k: int) -> Speed:
+def _time(
+    engine: Engine, prompt: list[int], tokens: int, threads: int, spec_k: int, cancel: threading.Event
+) -> Speed:
     engine.model.threads = threads
     engine.generate(prompt[:1], 2)  # pages in the weights, and starts the threads
-    request = engine.generate(prompt, tokens, ignore_eos=True, spec_k=spec_k, repetition_penalty=1).request
+    request = engine.generate(
+        prompt, tokens, ignore_eos=True, spec_k=spec_k, repetition_penalty=1, cancel=cancel
+    ).request
     timings, usage = request.timings, request.usage
     accepted = usage.spec_accepted / usage.spec_proposed if usage.spec_proposed else None
     return Speed(1000 * len(prompt) / timings.prefill_ms, timings.tokens_per_second, accepted)
@@ -83,7 +105,7 @@ async def sweep(
     """Measures a private copy of the model, so that a served one keeps its settings."""
 
     async def load(recipe: Recipe) -> Engine:
-        engine = await recipe.load(progress)
+        engine = await recipe.load_in_background(progress)
         engine.configure(prefix_cache=False)
         return engine
 
@@ -93,7 +115,13 @@ async def sweep(
     result = SweepResult(recipe.name, info.precision, info.kernel, info.threads, len(prompt), tokens)
 
     async def time(threads: int = info.threads, spec_k: int = 0) -> Speed:
-        speed: Speed = await on_engine_thread(partial(_time, engine, prompt, tokens, threads, spec_k))
+        cancel = threading.Event()
+        try:
+            speed: Speed = await on_engine_thread(
+                partial(_time, engine, prompt, tokens, threads, spec_k, cancel)
+            )
+        finally:
+            cancel.set()  # if the sweep is cancelled, a long trial must not keep the process from ending
         return speed
 
     if len(prompt) + tokens > info.context_length:
@@ -134,11 +162,11 @@ async def sweep(
 
 
 async def _add_torch(result: SweepResult, recipe: Recipe, prompt: list[int], compiled: bool) -> None:
-    if recipe.settings.random_weights:
+    if recipe.load_options.random_weights:
         result.notes.append("The torch baseline was skipped: it needs real weights.")
         return
     checkpoint = await asyncio.to_thread(
-        open_checkpoint, recipe.source, revision=recipe.settings.revision, local_files_only=True
+        open_checkpoint, recipe.source, revision=recipe.load_options.revision, local_files_only=True
     )
     job = (str(checkpoint.folder), prompt, result.max_tokens, result.threads, compiled)
     status, output = await _run_baseline(msgspec.json.encode(job))

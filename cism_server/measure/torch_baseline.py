@@ -15,13 +15,15 @@ class Clock:
         self.times: list[float] = []
 
     def put(self, tokens: object) -> None:
+        """Notes the time at which tokens came."""
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
-        pass
+        """Does nothing, but `generate` calls it."""
 
 
 def main() -> None:
+    """Reads the job from standard input, and prints the speeds as JSON."""
     folder, prompt, tokens, threads, compiled = json.load(sys.stdin)
     try:
         torch, transformers = import_module("torch"), import_module("transformers")

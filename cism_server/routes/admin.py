@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from cism_server.routes import benchmark, management, residency, tokens
-from cism_server.serving.service import SERVICE
+from cism_server.http.keys import SERVICE
+from cism_server.routes import benchmark, management, residency
 
-routes = [*management.routes, *tokens.routes, *residency.routes, *benchmark.routes]
+routes = [*management.routes, *residency.routes, *benchmark.routes]
 
 
 async def lifetime(app: web.Application) -> AsyncIterator[None]:

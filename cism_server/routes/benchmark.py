@@ -6,25 +6,31 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
+from cism_core import Precision, ThreadCount
 from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
+from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.measure.sweep import Plan, SweepResult, sweep
-from cism_server.serving.errors import ApiError
-from cism_server.serving.recipe import Name, Recipe, Stage, reason
-from cism_server.serving.service import SERVICE, Service
-from cism_server.settings import Precision, Threads
+from cism_server.routes.management import Name, Stage
+from cism_server.serving.errors import ApiError, failure_reason
+from cism_server.serving.recipe import Recipe, find_recipe
+from cism_server.serving.service import Service
 
 routes = web.RouteTableDef()
 
 
 class BenchRequest(Plan, kw_only=True):
+    """The model to measure, and the sweeps to run."""
+
     model: Name | None = None
     precision: Precision | None = None
-    threads: Threads | None = None
+    threads: ThreadCount | None = None
 
 
 class BenchStatus(msgspec.Struct):
+    """The progress or the outcome of a benchmark."""
+
     status: Literal["idle", "running", "done", "failed"]
     progress: Stage | None = None
     result: SweepResult | None = None
@@ -32,12 +38,15 @@ class BenchStatus(msgspec.Struct):
 
 
 class Benchmark:
+    """Runs one sweep at a time, and remembers the latest."""
+
     def __init__(self, service: Service) -> None:
         self.task: asyncio.Task[None] | None = None
         self.state = BenchStatus("idle")
         self._service = service
 
     def start(self, recipe: Recipe, plan: Plan) -> None:
+        """Starts a sweep in the background, unless one is running."""
         if self.state.status == "running":
             raise ApiError(
                 "bench_in_progress", "A benchmark is running. GET /v1/bench/auto shows its progress."
@@ -52,8 +61,8 @@ class Benchmark:
         try:
             result = await sweep(recipe, plan, self._service.runner.call, self._report)
             self.state = BenchStatus("done", Stage("done", 1), result)
-        except Exception as error:  # noqa: BLE001 - `reason` logs what it does not know
-            self.state = BenchStatus("failed", error=reason(error))
+        except Exception as error:  # noqa: BLE001 - `failure_reason` logs what it does not know
+            self.state = BenchStatus("failed", error=failure_reason(error))
 
 
 BENCHMARK = web.AppKey("benchmark", Benchmark)
@@ -65,7 +74,8 @@ BENCHMARK = web.AppKey("benchmark", Benchmark)
 async def start(request: web.Request) -> web.Response:
     """Start a sweep over thread counts, speculation and activation precision."""
     body = await read_body(request, BenchRequest)
-    recipe = Recipe.of(body.model, request.app[SERVICE]).as_asked(
+    service = request.app[SERVICE]
+    recipe = find_recipe(body.model, service.registry, service.settings).as_asked(
         precision=body.precision, threads=body.threads
     )
     request.app[BENCHMARK].start(recipe, body)

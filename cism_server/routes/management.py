@@ -1,56 +1,79 @@
 """Loading, unloading and tuning models while the server runs."""
 
 import asyncio
-import gc
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from aiohttp import web
 
-from cism_core import trim_heap
+from cism_core import ActPrecision, Precision, ThreadCount
 from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
+from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
-from cism_server.serving.errors import ApiError, log
-from cism_server.serving.recipe import Name, Recipe, Stage, reason
-from cism_server.serving.service import SERVICE, Service
-from cism_server.settings import ActPrecision, Precision, Seconds, Threads
+from cism_server.serving.errors import ApiError, failure_reason
+from cism_server.serving.lanes import return_memory
+from cism_server.serving.log import log
+from cism_server.serving.recipe import Recipe, find_recipe
+from cism_server.serving.service import Service
+from cism_server.settings import Seconds
 
 routes = web.RouteTableDef()
 
 _FAILURES_KEPT = 16
 
+Name = Annotated[str, msgspec.Meta(max_length=255, pattern=r"^[^\x00-\x1f\x7f]+(?!\n)$")]
+
+
+class Stage(msgspec.Struct):
+    """How far background work has come."""
+
+    stage: str
+    fraction: float
+
 
 class LoadRequest(msgspec.Struct):
+    """A model to load, and the options that are to change."""
+
     model: Name | None = None
     precision: Precision | None = None
     act_precision: ActPrecision | None = None
     revision: Name | None = None
-    threads: Threads | None = None
+    threads: ThreadCount | None = None
     trust_remote_code: bool | None = None
 
 
 class UnloadRequest(msgspec.Struct):
+    """The model to unload."""
+
     model: str | None = None
 
 
 class ModelStatus(msgspec.Struct):
+    """What became of a model."""
+
     model: str
     status: Literal["loading", "ready", "unloaded"]
 
 
 class Loads(msgspec.Struct):
+    """The load under way, and those that failed."""
+
     loading: dict[str, str]  # "loading", or "failed: " and the reason
     progress: dict[str, Stage]
 
 
 class RuntimeRequest(msgspec.Struct):
+    """How a loaded model's weights are to be kept."""
+
     model: str | None = None
     lock_pages: bool | None = None
     keep_warm: Seconds | None = None
 
 
 class Runtime(msgspec.Struct, omit_defaults=True):
+    """How a model's weights are kept now."""
+
     model: str
     keep_warm: float
     keep_warm_active: bool
@@ -69,6 +92,7 @@ class Loader:
         self._service = service
 
     def start(self, recipe: Recipe) -> None:
+        """Starts a load in the background."""
         self.progress[recipe.name] = Stage("open", 0)
         self.task = asyncio.create_task(self._load(recipe))
 
@@ -79,12 +103,12 @@ class Loader:
             current.stage, current.fraction = stage, fraction
 
         try:
-            engine = await recipe.load(report)
+            engine = await recipe.load_in_background(report)
             report("switch over", 1)
             await self._service.registry.add(name, engine)
-            log.info("Loaded %s at %s", name, recipe.settings.precision)
-        except Exception as error:  # noqa: BLE001 - `reason` logs what it does not know
-            self.failures[name] = reason(error)
+            log.info("Loaded %s at %s", name, recipe.load_options.precision)
+        except Exception as error:  # noqa: BLE001 - `failure_reason` logs what it does not know
+            self.failures[name] = failure_reason(error)
             self.failures = dict(list(self.failures.items())[-_FAILURES_KEPT:])
             log.warning("Loading %s failed: %s", name, self.failures[name])
         finally:
@@ -103,7 +127,7 @@ async def load(request: web.Request) -> web.Response:
     service, loader = request.app[SERVICE], request.app[LOADER]
     if body.trust_remote_code:
         raise ApiError("remote_code_disabled", "A model's own code is never run.", "trust_remote_code")
-    present = Recipe.of(body.model, service)
+    present = find_recipe(body.model, service.registry, service.settings)
     wanted = present.as_asked(
         precision=body.precision,
         act_precision=body.act_precision,
@@ -142,15 +166,9 @@ async def unload(request: web.Request) -> web.Response:
     if name in request.app[LOADER].progress:
         raise ApiError("model_busy", f"{name} is loading. Try again after that.", "model")
     await service.registry.remove(name)
-    await service.runner.call(_return_memory)
+    await service.runner.call(return_memory)  # closing returned the weights; this is for the tokenizer
     log.info("Unloaded %s", name)
     return json_response(ModelStatus(name, "unloaded"))
-
-
-def _return_memory() -> None:
-    """Closing an engine returns its weights. This is for its tokenizer and grammars."""
-    gc.collect()
-    trim_heap()
 
 
 @routes.post("/v1/models/runtime")

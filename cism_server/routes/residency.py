@@ -1,6 +1,5 @@
 """The cache report: whether a model's weights stay in the CPU's caches, and what limits its decoding."""
 
-import asyncio
 from functools import partial
 from typing import Annotated
 
@@ -8,11 +7,12 @@ import msgspec
 from aiohttp import web
 
 from cism_core import Engine, SamplingParams, read_bandwidth
+from cism_server.http.admission import admit
 from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
+from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.measure.sweep import ProbeTokens
-from cism_server.serving.service import SERVICE
 
 routes = web.RouteTableDef()
 
@@ -20,12 +20,16 @@ _PASSES = 7
 
 
 class CacheRequest(msgspec.Struct):
+    """The model to probe, and the sizes of the probes."""
+
     model: str | None = None
     decode_tokens: ProbeTokens | None = None
     scrub_mb: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
 
 class CacheReport(msgspec.Struct):
+    """The speeds of reading the weights and of decoding, and what they mean."""
+
     model: str
     weight_bytes: int
     warm_scan_gbps: float
@@ -38,6 +42,7 @@ class CacheReport(msgspec.Struct):
 
 
 def residency(warm_to_cold: float) -> str:
+    """Says where the weights are read from, given how much faster a second pass is."""
     if warm_to_cold >= 1.5:
         return "The weights mostly stay in the CPU's caches."
     if warm_to_cold >= 1.15:
@@ -46,6 +51,7 @@ def residency(warm_to_cold: float) -> str:
 
 
 def bottleneck(share_of_scan: float, shared: bool) -> str:
+    """Says what limits decoding, given its speed as a share of a plain pass over the weights."""
     if shared:
         return "Other requests shared the engine, so decoding was slower than it is alone."
     if share_of_scan >= 0.7:
@@ -66,11 +72,11 @@ async def report(request: web.Request) -> web.Response:
     """Time passes over the weights with warm and cold CPU caches, and time decoding."""
     body = await read_body(request, CacheRequest)
     service = request.app[SERVICE]
-    with service.admit(body.model, "probe-") as job:
+    with admit(request, body.model, "probe-") as job:
         scans = partial(_time_scans, job.engine, body.scrub_mb or 96)
         cold, warm = map(min, zip(*[await service.runner.call(scans) for _ in range(_PASSES)], strict=True))
         params = SamplingParams(max_tokens=body.decode_tokens or 64, temperature=0, ignore_eos=True, spec_k=0)
-        decoding = await asyncio.to_thread(job.engine.prepare, "Once", params)
+        decoding = await job.prepare(partial(job.engine.prepare, "Once", params))
         shared = not service.runner.idle
         await job.complete([decoding])
         shared |= len(service.jobs) > 1

@@ -7,25 +7,32 @@ from aiohttp import web
 
 from cism_core import Stats
 from cism_server.http.body import json_response
+from cism_server.http.errors import error_response
 from cism_server.http.guards import always_open, public
+from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.serving.errors import ApiError
 from cism_server.serving.metrics import kv_usage
-from cism_server.serving.service import SERVICE
 
 routes = web.RouteTableDef()
 
 
 class Status(msgspec.Struct):
+    """The answer of a server that is well."""
+
     status: Literal["ok", "ready"]
 
 
 class ModelStats(Stats, frozen=True):
+    """One model's batch, KV cache and speed."""
+
     kv_usage: float
     open_requests: int
 
 
 class ServerStats(msgspec.Struct):
+    """The queue, and each model's figures."""
+
     open_requests: int
     queue_size: int
     models: dict[str, ModelStats]
@@ -47,7 +54,7 @@ async def ready(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     if service.ready:
         return json_response(Status("ready"))
-    return (service.refusal() or ApiError("server_unavailable", "No model is ready yet.")).response()
+    return error_response(service.refusal() or ApiError("server_unavailable", "No model is ready yet."))
 
 
 @routes.get("/metrics")

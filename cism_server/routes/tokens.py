@@ -1,6 +1,5 @@
 """Counting tokens, reading them back, and scoring a text."""
 
-import asyncio
 import math
 import sys
 from typing import Annotated
@@ -9,11 +8,12 @@ import msgspec
 from aiohttp import web
 
 from cism_core import Engine, Request, mean_nll
-from cism_server.http.body import json_response, read_body
+from cism_server.http.admission import admit
+from cism_server.http.body import encoded_response, json_response, read_body
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.messages import Message, plain_messages
 from cism_server.serving.errors import ApiError
-from cism_server.serving.service import SERVICE
+from cism_server.serving.job import Job
 
 routes = web.RouteTableDef()
 
@@ -22,18 +22,24 @@ _WINDOWS_AT_ONCE = 8  # so that a long text leaves the batch and the queue open 
 
 
 class TokenizeRequest(msgspec.Struct):
+    """A text or a conversation to count."""
+
     model: str | None = None
     text: str | None = None
     messages: list[Message] | None = None
 
 
 class KvCost(msgspec.Struct):
+    """The memory that tokens take in the KV cache."""
+
     bytes_per_token: int
     bytes_at_prompt: int
     bytes_at_full_context: int
 
 
 class Tokenized(msgspec.Struct):
+    """The tokens, and whether they fit."""
+
     tokens: list[int]
     count: int
     context_length: int
@@ -42,21 +48,29 @@ class Tokenized(msgspec.Struct):
 
 
 class DetokenizeRequest(msgspec.Struct):
+    """Tokens to read back."""
+
     tokens: list[int]
     model: str | None = None
 
 
 class Detokenized(msgspec.Struct):
+    """The text of the tokens."""
+
     text: str
 
 
 class NllRequest(msgspec.Struct):
+    """A text to score."""
+
     text: str
     model: str | None = None
     window: Annotated[int, msgspec.Meta(ge=2, le=2048)] | None = None
 
 
 class Nll(msgspec.Struct):
+    """How unlikely the model finds a text."""
+
     nll: float
     perplexity: float
     tokens: int  # those scored: all but the first
@@ -67,8 +81,8 @@ class Nll(msgspec.Struct):
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens of a text or a chat, and the room that they take."""
     body = await read_body(request, TokenizeRequest)
-    with request.app[SERVICE].registry.get(body.model).hold() as engine:
-        return json_response(await asyncio.to_thread(_tokenize, engine, body))
+    with admit(request, body.model, "tokenize-") as job:
+        return encoded_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job.engine, body))))
 
 
 def _tokenize(engine: Engine, body: TokenizeRequest) -> Tokenized:
@@ -87,10 +101,12 @@ def _tokenize(engine: Engine, body: TokenizeRequest) -> Tokenized:
 async def detokenize(request: web.Request) -> web.Response:
     """The text of some tokens, special ones included."""
     body = await read_body(request, DetokenizeRequest)
-    with request.app[SERVICE].registry.get(body.model).hold() as engine:
-        return json_response(
-            Detokenized(await asyncio.to_thread(engine.decode, body.tokens, keep_special=True))
-        )
+    with admit(request, body.model, "detokenize-") as job:
+        return encoded_response(await job.prepare(lambda: msgspec.json.encode(_detokenize(job, body.tokens))))
+
+
+def _detokenize(job: Job, tokens: list[int]) -> Detokenized:
+    return Detokenized(job.engine.decode(tokens, keep_special=True))
 
 
 @routes.post("/v1/nll")
@@ -98,8 +114,8 @@ async def detokenize(request: web.Request) -> web.Response:
 async def nll(request: web.Request) -> web.Response:
     """A text's mean negative log-likelihood and perplexity."""
     body = await read_body(request, NllRequest)
-    with request.app[SERVICE].admit(body.model, "nll-") as job:
-        windows = await asyncio.to_thread(_windows, job.engine, body.text, body.window or 128)
+    with admit(request, body.model, "nll-") as job:
+        windows = await job.prepare(lambda: _windows(job.engine, body.text, body.window or 128))
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             await job.complete(windows[start : start + _WINDOWS_AT_ONCE])
     mean, tokens = mean_nll(windows)

@@ -20,10 +20,12 @@ from cism_core import (
     TokenLogprob,
 )
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+ChoiceEnding = Literal["stop", "length", "tool_calls"]
 
 
 class Call(msgspec.Struct):
+    """A tool call, as far as it has been written."""
+
     index: int | None  # among the client's calls; None if the server runs it
     id: str
     name: str
@@ -31,10 +33,13 @@ class Call(msgspec.Struct):
 
     @property
     def arguments(self) -> str:
+        """The JSON of its arguments so far."""
         return "".join(self.fragments)
 
 
 class CallPiece(msgspec.Struct):
+    """The start of a call, or more of its arguments."""
+
     call: Call
     text: str
     opens: bool = False
@@ -46,46 +51,66 @@ Piece = Content | Reasoning | CallPiece
 class Delta(msgspec.Struct):
     """What one output adds to a choice."""
 
-    choice: "Choice"
+    choice: "ReplyChoice"
     first: bool
     pieces: list[Piece]
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
 
 
-class Choice:
-    """It spans several turns of the model when the server runs tools in between."""
+class ReplyChoice:
+    """One of a reply's choices. It spans several turns of the model when the server runs tools in between."""
 
-    def __init__(self, index: int, request: Request, server_tool: str | None) -> None:
+    def __init__(self, index: int, request: Request, kept: bool) -> None:
+        """Only a choice that is `kept` can be read whole."""
         self.index = index
         self.request = request  # that of the first turn
-        self.deltas: list[Delta] = []
         self.calls: list[Call] = []  # for the client to run
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: ChoiceEnding | None = None
         self.stop_reason: str | int | None = None
         self.reasoning_tokens = 0
-        self.begin_turn(request, server_tool)
+        self._kept = kept
+        self._started = False
+        self._pieces: list[Piece] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self.begin_turn(request)
 
-    def begin_turn(self, request: Request, server_tool: str | None) -> None:
-        """Calls of `server_tool` in this turn are kept from the client."""
+    def begin_turn(self, request: Request, server_tools: frozenset[str] = frozenset()) -> None:
+        """Starts a turn of the model, whose calls of `server_tools` are kept from the client."""
         self.finish_reason = self.stop_reason = None
         self.turn_calls: list[Call] = []
-        self._turn_start = len(self.deltas)
-        self._server_tool = server_tool
+        self._turn_start = len(self._pieces), len(self._token_ids)
+        self._server_tools = server_tools
         self._parser = None if request.chat is None else ReplyParser(request.chat)
 
+    @property
+    def awaits_server(self) -> bool:
+        """Whether the turn has ended in calls of which the server runs some."""
+        return self.finish_reason == "tool_calls" and any(call.index is None for call in self.turn_calls)
+
     def add(self, output: Output, tokenizer: Tokenizer) -> Delta:
-        delta = Delta(self, not self.deltas, self._parse(output), output.token_ids, output.logprobs)
-        self.deltas.append(delta)
+        """Reads the engine's next output for this choice."""
+        delta = Delta(self, not self._started, self._parse(output), output.token_ids, output.logprobs)
+        self._started = True
+        if self._kept or self._parser is not None:  # the end of a chat's turn reads its text again
+            self._pieces += delta.pieces
+            self._token_ids += delta.token_ids
+        if self._kept:
+            self._logprobs += delta.logprobs or ()
         if output.finish_reason is not None:
             self._end_turn(output, tokenizer)
         return delta
 
     def whole(self) -> Delta:
-        return self._join(self.deltas)
+        """All of the choice as one delta."""
+        scored = self.request.params.logprobs is not None
+        return Delta(self, True, self._pieces, self._token_ids, self._logprobs if scored else None)
 
     def turn(self) -> Delta:
-        return self._join(self.deltas[self._turn_start :])
+        """The text and tokens of the latest turn as one delta."""
+        pieces, tokens = self._turn_start
+        return Delta(self, not tokens, self._pieces[pieces:], self._token_ids[tokens:], None)
 
     def _parse(self, output: Output) -> list[Piece]:
         if self._parser is None:
@@ -105,7 +130,7 @@ class Choice:
             self.turn_calls[-1].fragments.append(item.text)
             return CallPiece(self.turn_calls[-1], item.text)
         call = Call(None, "call_" + secrets.token_hex(12), item.name)
-        if item.name != self._server_tool:
+        if item.name not in self._server_tools:
             call.index = len(self.calls)
             self.calls.append(call)
         self.turn_calls.append(call)
@@ -124,18 +149,9 @@ class Choice:
                 [tokenizer.token_bytes(token) for token in turn.token_ids]
             )
 
-    def _join(self, deltas: list[Delta]) -> Delta:
-        wanted = self.request.params.logprobs is not None
-        return Delta(
-            self,
-            first=True,
-            pieces=[piece for delta in deltas for piece in delta.pieces],
-            token_ids=[token for delta in deltas for token in delta.token_ids],
-            logprobs=[score for delta in deltas for score in delta.logprobs or ()] if wanted else None,
-        )
-
 
 def text_of(pieces: list[Piece], kind: type[Content | Reasoning]) -> str:
+    """The text of the pieces of one kind."""
     return "".join([piece.text for piece in pieces if isinstance(piece, kind)])
 
 

@@ -1,68 +1,132 @@
-"""One admitted HTTP request, and the engine requests that it makes."""
+"""One admitted request of a client: its slow work, and the engine requests that it makes."""
 
 import asyncio
 import secrets
+import threading
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
 from cism_core import Output, Request, Timings, Usage
 from cism_server.serving.errors import ApiError
+from cism_server.serving.lanes import (
+    INLINE_BYTES,
+    MAX_REPLY_BYTES,
+    MEDIUM_BYTES,
+    SMALL_BYTES,
+    Claim,
+    waited_too_long,
+)
 from cism_server.serving.registry import ServedModel
 from cism_server.serving.runner import Runner
+from cism_server.serving.sizes import reply_overflow, token_size
+
+T = TypeVar("T")
+
+PREPARE_SECONDS = 30.0  # that a job may keep the lanes' threads busy with preparing it, in all
+_TICK_SECONDS = 0.25  # how finely that is counted
 
 
 class Job:
-    def __init__(self, prefix: str, model: ServedModel, runner: Runner) -> None:
+    """Does one admitted request's work, in the lanes and on the engine. Its methods belong to the loop."""
+
+    def __init__(self, prefix: str, model: ServedModel, runner: Runner, claim: Claim) -> None:
         self.id = prefix + secrets.token_hex(12)
         self.model = model
         self.engine = model.engine
+        self.cancel = threading.Event()  # set once nobody waits for the job: slow work must then stop
         self.requests: list[Request] = []
-        self.unfinished = 0  # requests whose last output has not been taken
         self.failure: Exception | None = None
+        self.keeps_outputs = True  # whether an output still counts in `reply_bytes` once it is taken
+        self.reply_bytes = 0  # of what is held for the client, as `sizes` reckons it
         self._runner = runner
-        self._outputs: list[Output] = []  # at most one a token, so a stalled client holds bounded memory
-        self._waiter: asyncio.Future[None] | None = None
+        self._claim = claim
+        self._prepare_seconds = 0.0
+        self._outputs: deque[Output] = deque()
+        self._changed = asyncio.Event()  # an output has come, slow work has ended, or the job has failed
+
+    async def prepare(self, work: Callable[[], T], *, compiles: bool = False) -> T:
+        """Runs slow work on the request in its lane, within its budget. The work should heed `cancel`.
+
+        `compiles` says that it may compile a grammar.
+        """
+        started = self._claim.lanes.start(work, self._claim.body_bytes, compiles)
+        result, waited = asyncio.wrap_future(started), 0.0
+        try:
+            while not await self._wait_for(result, _TICK_SECONDS):
+                if started.running():
+                    self._spend(_TICK_SECONDS)
+                elif (waited := waited + _TICK_SECONDS) > self._claim.queue_timeout:
+                    raise waited_too_long(self._claim.queue_timeout)
+            return result.result()
+        finally:
+            result.cancel()
+
+    async def write(self, work: Callable[[], T], size: int) -> T:
+        """Runs work that writes about `size` bytes of the reply: at once if they are few, else in a lane."""
+        if size <= INLINE_BYTES:
+            return work()
+        self._claim.costly |= size > MEDIUM_BYTES
+        return await self._result_of(asyncio.wrap_future(self._claim.lanes.start(work, size)))
+
+    async def reserve_echo(self, size: int) -> None:
+        """Waits for room to hold what the reply repeats of its prompts."""
+        self.reply_bytes += size
+        if size > SMALL_BYTES:
+            self._claim.costly |= size > MEDIUM_BYTES
+            await self._result_of(asyncio.create_task(self._claim.take(self._claim.lanes.echoes, size)))
 
     def submit(self, request: Request) -> None:
-        if self.failure is not None:
-            raise self.failure
+        """Gives a prepared request to the engine."""
+        self._raise_if_failed()
         self._runner.submit(self.engine, request, self._receive)
         self.requests.append(request)
-        self.unfinished += 1
 
-    async def outputs(self) -> list[Output]:
-        """All that came since the last call, and at least one. After them, raises if the job has failed."""
+    @property
+    def has_output(self) -> bool:
+        """Whether `next_output` would return at once."""
+        return bool(self._outputs)
+
+    async def next_output(self) -> Output:
+        """The oldest output that has not been taken. When none is left of a job that failed, raises why."""
         while not self._outputs:
-            if self.failure is not None:
-                raise self.failure
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        outputs, self._outputs = self._outputs, []
-        self.unfinished -= sum(output.last for output in outputs)
-        return outputs
+            self._raise_if_failed()
+            self._changed.clear()
+            await self._changed.wait()
+        output = self._outputs.popleft()
+        if not self.keeps_outputs:
+            self.reply_bytes -= _output_size(output)
+        return output
 
-    async def complete(self, requests: Iterable[Request]) -> list[Output]:
-        """Submit `requests`, and return all their outputs."""
+    async def complete(self, requests: Sequence[Request]) -> list[Output]:
+        """Submits `requests`, which must be the only open ones, and returns all their outputs."""
         for request in requests:
             self.submit(request)
-        outputs = []
-        while self.unfinished:
-            outputs += await self.outputs()
+        outputs, unfinished = [], len(requests)
+        while unfinished:
+            outputs.append(await self.next_output())
+            unfinished -= outputs[-1].last
         return outputs
 
     def fail(self, error: Exception) -> None:
+        """Stops the job's work, and has whatever waits for it raise `error`."""
         self.failure = self.failure or error
         self.abort()
-        self._wake()
+        self._changed.set()
 
     def abort(self) -> None:
+        """Stops the job's work, in the lanes and on the engine."""
+        self.cancel.set()
         for request in self.requests:
             self._runner.abort(self.engine, request)
 
     @property
     def usage(self) -> Usage:
+        """The token counts of all its requests."""
         usages = [request.usage for request in self.requests]
         return Usage(
             prompt_tokens=sum(usage.prompt_tokens for usage in usages),
@@ -74,7 +138,7 @@ class Job:
 
     @property
     def timings(self) -> Timings:
-        """With several requests: the wait and prefill of the first, and the rate of all since it started."""
+        """How long it took. Of several requests: the wait and prefill of the first, and the rate of all."""
         first = self.requests[0]
         timeline, timings = first.timeline, first.timings
         if len(self.requests) == 1 or timeline.scheduled is None or timeline.first_token is None:
@@ -95,8 +159,42 @@ class Job:
             self.fail(ApiError("server_unavailable", "The model was closed."))
         else:
             self._outputs.append(output)
-            self._wake()
+            self._changed.set()
+            self.reply_bytes += _output_size(output)
+            if self.reply_bytes > MAX_REPLY_BYTES:
+                self.fail(reply_overflow())
 
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+    async def _result_of(self, result: asyncio.Future[T]) -> T:
+        try:
+            await self._wait_for(result, None)
+            return result.result()
+        finally:
+            result.cancel()
+
+    async def _wait_for(self, result: asyncio.Future[T], seconds: float | None) -> bool:
+        """Whether `result` came within `seconds`. Raises as soon as the job fails."""
+        result.add_done_callback(lambda _: self._changed.set())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.failure is None and not result.done():
+                    self._changed.clear()
+                    await self._changed.wait()
+        self._raise_if_failed()
+        return result.done()
+
+    def _spend(self, seconds: float) -> None:
+        self._claim.costly = True
+        self._prepare_seconds += seconds
+        if self._prepare_seconds > PREPARE_SECONDS:
+            advice = "Send less text at once, or simpler schemas."
+            raise ApiError(
+                "invalid_request", f"The request took over {PREPARE_SECONDS:g} s to prepare. {advice}"
+            )
+
+    def _raise_if_failed(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+
+def _output_size(output: Output) -> int:
+    return len(output.token_ids) * token_size(output.request.params)

@@ -38,10 +38,13 @@ _SPANS = {
 
 
 def kv_usage(stats: Stats) -> float:
+    """The share of the KV blocks that is in use."""
     return stats.blocks_used / stats.blocks_total
 
 
 class Metrics:
+    """Counts what requests did, and reads the rest from the engines."""
+
     def __init__(self, models: Registry) -> None:
         self._models = models
         self._registry = registry = CollectorRegistry()
@@ -66,6 +69,7 @@ class Metrics:
         self._pace = histogram("request_time_per_output_token_seconds", "Mean gap between tokens.", _SECONDS)
 
     def observe(self, model: str, request: Request, reason: str) -> None:
+        """Records a request that has ended."""
         self._finished.labels(model, reason).inc()
         self._prompt.labels(model).observe(request.usage.prompt_tokens)
         self._output.labels(model).observe(request.usage.completion_tokens)
@@ -89,4 +93,5 @@ class Metrics:
                 yield family
 
     def render(self) -> bytes:
+        """All metrics, in Prometheus's text format."""
         return generate_latest(self._registry)

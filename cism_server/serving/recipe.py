@@ -1,90 +1,73 @@
-"""From a model named over HTTP to a loaded engine, without leaving `--model-dir` or stopping other models."""
+"""The one way to load an engine, whether a command or a request names the model."""
 
-import asyncio
 import os
 import re
-import threading
-from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Any, Self
 
 import msgspec
 
-from cism_core import CismError, Engine, EngineOptions
-from cism_server.serving.errors import ApiError, as_api_error
-from cism_server.serving.loading import Progress, load_engine
-from cism_server.serving.service import Service
+from cism_core import Engine, EngineOptions, LoadOptions, Progress
+from cism_server.serving.errors import ApiError
+from cism_server.serving.registry import Registry
+from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
 
-Name = Annotated[str, msgspec.Meta(max_length=255, pattern=r"^[^\x00-\x1f\x7f]+(?!\n)$")]
-
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-
-
-class Stage(msgspec.Struct):
-    stage: str
-    fraction: float
 
 
 class Recipe(msgspec.Struct, frozen=True):
     """All that decides how a model is loaded."""
 
-    name: str
-    source: str
-    settings: Settings
-    options: EngineOptions | None = None  # those of the engine that it takes after
+    name: str  # what clients call it
+    source: str  # a Hugging Face id, or a folder
+    load_options: LoadOptions
+    engine_options: EngineOptions
 
     @classmethod
-    def of(cls, name: str | None, service: Service) -> Self:
-        """A loaded model as it is now, or a new one with the server's options."""
-        if name is not None and name not in service.registry.models:
-            # --revision belongs to the models on the command line.
-            return cls(name, _find(name, service.settings.model_dir), service.settings).changed(revision=None)
-        model = service.registry.get(name)
-        info = model.engine.info
-        return cls(model.name, model.engine.source, service.settings, model.engine.options).changed(
-            precision=info.precision,
-            act_precision=info.act_precision,
-            revision=info.revision,
-            threads=info.threads,
-            kernel=info.kernel,
-            random_weights=info.random_weights,
-        )
+    def of(cls, source: str, settings: Settings, name: str | None = None) -> Self:
+        """A model with the server's options. `source` is trusted: for a client's, use `find_recipe`."""
+        return cls(name or source, source, settings.load_options, settings.engine_options)
 
-    def changed(self, **settings: object) -> Self:
-        return msgspec.structs.replace(self, settings=msgspec.structs.replace(self.settings, **settings))
+    def changed(self, **load_options: Any) -> Self:
+        """The same model with other `LoadOptions`."""
+        changed = msgspec.structs.replace(self.load_options, **load_options)
+        return msgspec.structs.replace(self, load_options=changed)
 
-    def as_asked(self, **fields: object) -> Self:
-        """With a request's fields, of which unset ones change nothing."""
-        given = {name: value for name, value in fields.items() if value is not None}
-        if given.get("precision", self.settings.precision) != self.settings.precision:
+    def as_asked(self, **load_options: Any) -> Self:
+        """Changed by a request's fields, of which unset ones change nothing."""
+        given = {name: value for name, value in load_options.items() if value is not None}
+        if given.get("precision") not in (None, self.load_options.precision):
             given.setdefault("act_precision", None)  # the old one may not suit the new weights
         return self.changed(**given)
 
-    async def load(self, progress: Progress) -> Engine:
-        """On a thread of its own: a daemon, so that shutting down need not wait for a download."""
-        result: Future[Engine] = Future()
-        result.set_running_or_notify_cancel()
+    def load(self, progress: Progress | None = None) -> Engine:
+        """Loads the model on the calling thread."""
+        options = msgspec.structs.asdict(self.load_options) | msgspec.structs.asdict(self.engine_options)
+        return Engine.from_pretrained(self.source, progress=progress, **options)
 
-        def work() -> None:
-            try:
-                engine = load_engine(self.source, self.settings, progress)
-                if self.options is not None:
-                    engine.configure(**msgspec.structs.asdict(self.options))
-                result.set_result(engine)
-            except Exception as error:  # noqa: BLE001 - raised again in the caller
-                result.set_exception(error)
-
-        threading.Thread(target=work, name="cism-load", daemon=True).start()
-        return await asyncio.wrap_future(result)
+    async def load_in_background(self, progress: Progress) -> Engine:
+        """Loads the model while the others go on serving."""
+        return await run_detached(partial(self.load, progress), "cism-load")
 
 
-def reason(error: Exception) -> str:
-    """Why background work failed, fit for a client to read."""
-    return str(error if isinstance(error, CismError) else as_api_error(error))
+def loaded_with(engine: Engine) -> LoadOptions:
+    """The options that would load the engine's model as it is now. `EngineInfo` has them by name."""
+    return msgspec.convert(engine.info, LoadOptions, from_attributes=True)
 
 
-def _find(name: str, model_dir: str | None) -> str:
+def find_recipe(name: str | None, registry: Registry, settings: Settings) -> Recipe:
+    """What a client means by `name`: a loaded model as it is now, or a new one with the server's options."""
+    if name is not None and name not in registry.models:
+        # --revision belongs to the models on the command line.
+        return Recipe.of(_find_source(name, settings.model_dir), settings, name).changed(revision=None)
+    model = registry.get(name)
+    recipe = Recipe(model.name, model.engine.source, loaded_with(model.engine), model.engine.options)
+    return recipe.changed(local_files_only=settings.load_options.local_files_only)
+
+
+def _find_source(name: str, model_dir: str | None) -> str:
     if model_dir is not None:
         folder = Path(os.path.realpath(Path(model_dir, name)))
         if Path(os.path.realpath(model_dir)) in folder.parents and os.path.isdir(folder):

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cism_core import Engine
-from cism_server.serving.errors import ApiError, log
+from cism_server.serving.errors import ApiError
+from cism_server.serving.log import log
 from cism_server.serving.runner import Runner
 from cism_server.settings import Settings
 
@@ -14,8 +15,9 @@ from cism_server.settings import Settings
 class ServedModel:
     """One engine under one name. A reload makes a new one."""
 
-    def __init__(self, name: str, engine: Engine, runner: Runner) -> None:
+    def __init__(self, name: str, engine: Engine, runner: Runner, owned: bool) -> None:
         self.name = name
+        self.owned = owned  # whether the server loaded it, and so closes it
         self.engine = engine
         self.created = int(time.time())
         self.open_requests = 0
@@ -34,7 +36,7 @@ class ServedModel:
             self.open_requests -= 1
 
     async def lock_pages(self, lock: bool) -> int:
-        """The bytes locked or unlocked. Raises `OSError` if the system refuses."""
+        """Locks or unlocks the weights, and gives their bytes. Raises `OSError` if the system refuses."""
         with self.hold() as engine:
             count = await self._runner.call(engine.model.lock_pages if lock else engine.model.unlock_pages)
         self.locked_bytes = count if lock else 0
@@ -48,10 +50,13 @@ class ServedModel:
         self._warming = asyncio.create_task(self._warm()) if seconds else None
 
     async def close(self) -> None:
-        """Let open requests finish, then return the memory."""
+        """Lets open requests finish. Then closes the engine, or leaves it to its owner as it came."""
         while self.open_requests or (self.engine.has_work and not self._runner.died.is_set()):
             await asyncio.sleep(0.02)
-        await self._runner.call(self.engine.close)
+        if self.owned:
+            await self._runner.call(self.engine.close)
+        elif self.locked_bytes:
+            await self.lock_pages(False)
 
     async def _warm(self) -> None:
         while True:
@@ -61,6 +66,8 @@ class ServedModel:
 
 
 class Registry:
+    """Finds, adds and removes the models that are served."""
+
     def __init__(self, settings: Settings, runner: Runner) -> None:
         self.models: dict[str, ServedModel] = {}
         self._settings = settings
@@ -78,10 +85,13 @@ class Registry:
         missing = f"The model {name[:200]!r} is not loaded. " if name else ""
         raise ApiError("model_not_found", missing + loaded, "model")
 
-    async def add(self, name: str, engine: Engine) -> ServedModel:
-        """Serve `engine` at once. A model that had the name finishes its requests, and is then closed."""
+    async def add(self, name: str, engine: Engine, *, owned: bool = True) -> ServedModel:
+        """Serve `engine` at once. A model that had the name finishes its requests, and is then closed.
+
+        An engine that is not `owned` is never closed: that is left to whoever loaded it.
+        """
         old = self.models.get(name)
-        model = self.models[name] = ServedModel(name, engine, self._runner)
+        model = self.models[name] = ServedModel(name, engine, self._runner, owned)
         model.set_keep_warm(old.keep_warm if old else self._settings.keep_warm)
         if old.locked_bytes if old else self._settings.lock_pages:
             try:
@@ -93,6 +103,7 @@ class Registry:
         return model
 
     async def remove(self, name: str | None) -> None:
+        """Stops serving a model that has no open requests."""
         model = self.get(name)
         if model.open_requests:
             raise ApiError("model_busy", f"{model.name} has open requests. Try again when they end.", "model")

@@ -1,17 +1,18 @@
 """The scheduler coroutine: give a model its turn on the engine thread, then publish what came of it."""
 
 import asyncio
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from cism_core import Engine, Output, Request
-from cism_server.serving.errors import ApiError, log
+from cism_server.serving.errors import ApiError
+from cism_server.serving.log import log
+from cism_server.serving.threads import catching_panics
 
 T = TypeVar("T")
 
@@ -29,17 +30,20 @@ class Runner:
         self._calls: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
         self._listeners: dict[Request, Callable[[Output], None]] = {}
         self._wake = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "cism-engine")
 
     @property
     def idle(self) -> bool:
+        """Whether no model has work."""
         return not self._turns
 
     @property
     def open_sequences(self) -> int:
+        """The choices of all requests that have been submitted and have not ended."""
         return sum(request.params.n for request in self._listeners)
 
     def submit(self, engine: Engine, request: Request, listener: Callable[[Output], None]) -> None:
-        """`listener` gets each output between two turns, so it should only store it."""
+        """Queues a request. `listener` gets each output between two turns, so it should only store it."""
         self._check_alive()
         engine.submit(request)
         self._listeners[request] = listener
@@ -48,6 +52,7 @@ class Runner:
         self._wake.set()
 
     def abort(self, engine: Engine, request: Request) -> None:
+        """Ends a request, if it is open. Its listener hears no more."""
         if self._listeners.pop(request, None) is not None and not self.died.is_set():
             engine.abort(request)
 
@@ -60,14 +65,13 @@ class Runner:
         return await result
 
     async def run(self) -> None:
-        """Runs until it is cancelled, or until a step raises."""
-        thread = _EngineThread()
+        """Gives turns and makes calls until it is cancelled, or until a step raises."""
         try:
             while True:
                 if self._calls:
-                    await self._make_call(thread)
+                    await self._make_call()
                 if self._turns:
-                    await self._give_turn(thread)
+                    await self._give_turn()
                 elif not self._calls:
                     self._wake.clear()
                     await self._wake.wait()
@@ -77,12 +81,12 @@ class Runner:
             for _, result in self._calls:
                 _settle(result, None, engine_failure())
         finally:
-            thread.stop()
+            self._thread.shutdown(wait=False)
 
-    async def _give_turn(self, thread: "_EngineThread") -> None:
+    async def _give_turn(self) -> None:
         engine = self._turns[0]
         # The handlers that the last turn woke run only now, beside this one.
-        for output in await thread.start(partial(self._take_turn, engine)):
+        for output in await self._start(partial(self._take_turn, engine)):
             if listener := self._listeners.get(output.request):
                 if output.last:
                     del self._listeners[output.request]
@@ -112,13 +116,26 @@ class Runner:
                 break
         return outputs
 
-    async def _make_call(self, thread: "_EngineThread") -> None:
+    async def _make_call(self) -> None:
         function, result = self._calls.popleft()
         if not result.cancelled():
             try:
-                _settle(result, await thread.start(function), None)
+                _settle(result, await self._start(function), None)
             except Exception as error:  # noqa: BLE001 - raised again in the caller
                 _settle(result, None, error)
+
+    def _start(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        """Starts `function` on the engine thread, which must be idle."""
+        started: SimpleQueue[None] = SimpleQueue()
+
+        def run() -> T:
+            started.put(None)
+            return catching_panics(function)
+
+        result = asyncio.get_running_loop().run_in_executor(self._thread, run)
+        # Hand over the GIL now. Otherwise the step could not start until the loop had published the last.
+        started.get()
+        return result
 
     def _check_alive(self) -> None:
         if self.died.is_set():
@@ -131,45 +148,8 @@ def _urgent(output: Output) -> bool:
 
 
 def engine_failure() -> ApiError:
+    """The error for every request once a step has raised."""
     return ApiError("server_unavailable", "The engine has failed. The server's log has the cause.")
-
-
-class _EngineThread:
-    """An executor of one thread. It is a daemon, so that a long call cannot keep the process from ending."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._work: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
-        self._taken: SimpleQueue[None] = SimpleQueue()
-        threading.Thread(target=self._serve, name="cism-engine", daemon=True).start()
-
-    def start(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        """Only while the thread is idle."""
-        result: asyncio.Future[T] = self._loop.create_future()
-        self._work.put((function, result))
-        # Hand over the GIL now. Otherwise the step could not start until the loop had published the last.
-        self._taken.get()
-        return result
-
-    def stop(self) -> None:
-        self._work.put(None)
-
-    def _serve(self) -> None:
-        while work := self._work.get():
-            self._taken.put(None)
-            self._run(*work)
-            del work  # it may be all that keeps an unloaded model in memory
-
-    def _run(self, function: Callable[[], Any], result: asyncio.Future[Any]) -> None:
-        value, failure = None, None
-        try:
-            value = function()
-        except Exception as error:  # noqa: BLE001 - raised again on the loop
-            failure = error
-        except BaseException as error:  # noqa: BLE001 - such as a Rust panic, which must not stop the loop
-            failure = RuntimeError(f"the engine thread raised {error!r}")
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(_settle, result, value, failure)
 
 
 def _settle(result: asyncio.Future[Any], value: object, failure: Exception | None) -> None:

@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
-from aiohttp import web
-
-from cism_server.serving.errors import ApiError, log
+from cism_server.serving.calculator import CALCULATOR
+from cism_server.serving.errors import ApiError
 from cism_server.serving.job import Job
+from cism_server.serving.lanes import Claim, Lanes
+from cism_server.serving.log import log
 from cism_server.serving.metrics import Metrics
 from cism_server.serving.registry import Registry
 from cism_server.serving.runner import Runner, engine_failure
@@ -16,11 +17,16 @@ from cism_server.settings import Settings
 
 _FAREWELL_SECONDS = 2  # for failed requests to send their errors
 _LAST_STEP_SECONDS = 10
+_SERVER_TOOLS = {CALCULATOR.name: CALCULATOR}
 
 
 class Service:
+    """Owns the models and the threads, and decides which requests get to use them."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.server_tools = [_SERVER_TOOLS[name] for name in settings.server_tools]
+        self.lanes = Lanes()
         self.runner = Runner()
         self.registry = Registry(settings, self.runner)
         self.metrics = Metrics(self.registry)
@@ -30,6 +36,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
+        """Whether it has a model and takes new work."""
         return self.refusal() is None and self.started.is_set() and bool(self.registry.models)
 
     def refusal(self) -> ApiError | None:
@@ -39,7 +46,7 @@ class Service:
         return ApiError("server_unavailable", "The server is shutting down.") if self._draining else None
 
     @contextmanager
-    def admit(self, model_name: str | None, prefix: str) -> Iterator[Job]:
+    def admit(self, model_name: str | None, prefix: str, claim: Claim) -> Iterator[Job]:
         """A place in the queue. However the block is left, the job's work stops and it is logged."""
         if refusal := self.refusal():
             raise refusal
@@ -47,7 +54,7 @@ class Service:
         size = self.settings.queue_size
         if len(self.jobs) >= size or self.runner.open_sequences >= size:
             raise ApiError("queue_full", f"The queue is full (--queue-size is {size}). Try again shortly.")
-        job = Job(prefix, model, self.runner)
+        job = Job(prefix, model, self.runner, claim)
         self.jobs.add(job)
         try:
             with model.hold():
@@ -59,7 +66,7 @@ class Service:
                 self._record(job)
 
     async def running(self) -> AsyncIterator[None]:
-        """Yields once, as aiohttp's `cleanup_ctx` wants."""
+        """Steps the models from before its one yield until after it."""
         task = asyncio.create_task(self._run())
         try:
             yield
@@ -68,6 +75,7 @@ class Service:
                 model.set_keep_warm(0)
             # Aborted requests leave their engine at its next commit, and the caller may use it again.
             await _until(lambda: self.runner.idle or task.done(), _LAST_STEP_SECONDS)
+            self.lanes.close()
             task.cancel()
             await asyncio.wait([task])
 
@@ -112,6 +120,3 @@ async def _until(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
-
-
-SERVICE = web.AppKey("service", Service)

@@ -15,7 +15,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from cism_server.serving.service import SERVICE
+from cism_server.http.keys import SERVICE
 
 CHAT, TEXT, BATCH, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/batch", "/v1/responses"
 HELLO = [{"role": "user", "content": "hello world"}]

@@ -1,1 +1,14 @@
-"""The OpenAI endpoints. `generation` does the work; the others translate to and from it."""
+"""OpenAI's routes. Each also answers without `/v1`, for a base URL that lacks it."""
+
+from aiohttp import web
+
+from cism_server.routes.openai import chat, completions, models, responses
+
+_VERSIONED = [*chat.routes, *completions.routes, *responses.routes, *models.routes]
+
+routes = [
+    web.route(route.method, prefix + route.path.removeprefix("/v1"), route.handler, **route.kwargs)
+    for prefix in ("/v1", "")
+    for route in _VERSIONED
+    if isinstance(route, web.RouteDef)
+]

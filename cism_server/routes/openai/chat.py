@@ -8,28 +8,32 @@ from aiohttp import web
 from msgspec import UNSET, UnsetType
 
 from cism_core import Content, Reasoning
-from cism_server.http.body import json_response, read_body
+from cism_server.http.body import read_body
 from cism_server.http.openapi import describe
-from cism_server.routes.openai.envelope import Envelope, EnvelopeFormat
+from cism_server.routes.openai.envelope import Envelope, EnvelopeWriter
 from cism_server.routes.openai.fields import GenerationRequest, refuse
-from cism_server.routes.openai.generation import Rendered, generate, render
 from cism_server.routes.openai.logprobs import ScoredToken, TopCount, scored_tokens
 from cism_server.routes.openai.messages import (
-    Conversation,
     Messages,
     Tool,
     ToolMode,
     ToolSelection,
     choose_tools,
+    plain_messages,
     template_variables,
 )
-from cism_server.serving.choice import CallPiece, Delta, FinishReason, text_of
+from cism_server.routes.openai.render import Rendered, render
+from cism_server.routes.replies import send_reply
+from cism_server.serving.choice import CallPiece, ChoiceEnding, Delta, text_of
 from cism_server.serving.errors import ApiError
+from cism_server.serving.inputs import Conversation
 
 routes = web.RouteTableDef()
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
+    """The body of a chat completion."""
+
     messages: Messages
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
@@ -45,6 +49,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     web_search_options: Any = None
 
     def conversation(self) -> Conversation:
+        """What the request asks for. Refuses what the server lacks."""
         refuse("Use `tools`.", functions=self.functions)
         refuse(
             "It reads and writes text only.",
@@ -55,7 +60,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ApiError("invalid_parameter", "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         return Conversation(
-            self.messages,
+            plain_messages(self.messages),
             self.params(logprobs=(self.top_logprobs or 0) if self.logprobs else None),
             *choose_tools(self.tools, self.tool_choice),
             parallel_calls=self.parallel_tool_calls is not False,
@@ -64,6 +69,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
 
 class FunctionCall(msgspec.Struct):
+    """The function that a call names, and its arguments as JSON."""
+
     arguments: str
     name: str | UnsetType = UNSET
 
@@ -78,6 +85,8 @@ class ToolCall(msgspec.Struct):
 
 
 class AssistantMessage(msgspec.Struct):
+    """What the model said, or what a chunk adds to that."""
+
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
@@ -86,6 +95,8 @@ class AssistantMessage(msgspec.Struct):
 
 
 class ChatLogprobs(msgspec.Struct):
+    """The scores of a choice's tokens."""
+
     content: list[ScoredToken]
     refusal: None = None
 
@@ -93,33 +104,39 @@ class ChatLogprobs(msgspec.Struct):
 class _ChoiceFields(msgspec.Struct, kw_only=True):
     index: int
     logprobs: ChatLogprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: ChoiceEnding | None = None
     stop_reason: str | int | UnsetType | None = UNSET
     token_ids: list[int] | UnsetType = UNSET
 
 
 class ChatChoice(_ChoiceFields):
+    """One whole answer."""
+
     message: AssistantMessage
 
 
 class ChunkChoice(_ChoiceFields):
+    """What a chunk adds to one answer."""
+
     delta: AssistantMessage
 
 
 class ChatCompletion(Envelope[ChatChoice], tag="chat.completion"):
-    pass
+    """A whole chat reply."""
 
 
 class ChatCompletionChunk(Envelope[ChunkChoice], tag="chat.completion.chunk"):
-    pass
+    """One event of a streamed chat reply."""
 
 
-class ChatFormat(EnvelopeFormat):
+class ChatWriter(EnvelopeWriter):
+    """Writes a reply as a chat completion."""
+
     reply_type = ChatCompletion
     chunk_type = ChatCompletionChunk
 
-    def reply(self) -> Envelope[Any]:
-        return self._add_prompt(super().reply())
+    def whole(self) -> Envelope[Any]:
+        return self._add_prompt(super().whole())
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
         choice, message = delta.choice, _message(delta)
@@ -153,13 +170,13 @@ class ChatFormat(EnvelopeFormat):
 
     def _add_tokens(self, fields: _ChoiceFields, delta: Delta) -> None:
         if delta.logprobs is not None:
-            fields.logprobs = ChatLogprobs(scored_tokens(delta.logprobs, self.generation.tokenizer))
+            fields.logprobs = ChatLogprobs(scored_tokens(delta.logprobs, self.reply.tokenizer))
         if self.with_token_ids:
             fields.token_ids = delta.token_ids
 
     def _add_prompt(self, envelope: Envelope[Any]) -> Envelope[Any]:
         if self.with_token_ids:
-            envelope.prompt_token_ids = self.generation.choices[0].request.prompt
+            envelope.prompt_token_ids = self.reply.choices[0].request.prompt
         return envelope
 
 
@@ -188,7 +205,14 @@ def _call_deltas(delta: Delta) -> list[ToolCall]:
 async def chat_completions(request: web.Request) -> web.StreamResponse:
     """Answer a conversation."""
     body = await read_body(request, ChatRequest)
-    return await generate(request, body, body.conversation(), "chatcmpl-", partial(ChatFormat, body))
+    return await send_reply(
+        request,
+        body.conversation(),
+        partial(ChatWriter, body),
+        model=body.model,
+        streamed=bool(body.stream),
+        id_prefix="chatcmpl-",
+    )
 
 
 @routes.post("/v1/chat/completions/render")
@@ -196,5 +220,4 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
 async def render_chat(request: web.Request) -> web.Response:
     """The token ids of a chat request's prompt, for routers."""
     body = await read_body(request, ChatRequest)
-    (rendered,) = await render(request, body, body.conversation())
-    return json_response(rendered)
+    return await render(request, body.conversation(), body.model)

@@ -7,20 +7,22 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, UnsetType
 
-from cism_core import Content, Engine, Request
-from cism_server.http.body import json_response, read_body
+from cism_core import Content, Request
+from cism_server.http.body import read_body
 from cism_server.http.openapi import describe
-from cism_server.routes.openai.envelope import Envelope, EnvelopeFormat
+from cism_server.routes.openai.envelope import Envelope, EnvelopeWriter
 from cism_server.routes.openai.fields import GenerationRequest, refuse
-from cism_server.routes.openai.generation import Generation, Prepare, Rendered, generate, render
 from cism_server.routes.openai.logprobs import CompletionLogprobs, CompletionScorer, TopCount
-from cism_server.serving.choice import Choice, Delta, FinishReason, text_of
+from cism_server.routes.openai.render import Rendered, render
+from cism_server.routes.replies import send_reply
+from cism_server.serving.choice import ChoiceEnding, Delta, ReplyChoice, text_of
 from cism_server.serving.errors import ApiError
+from cism_server.serving.inputs import Prompts
+from cism_server.serving.reply import Reply
+from cism_server.serving.sizes import TOKEN_ID_BYTES
 
 DEFAULT_MAX_TOKENS = 128
 MAX_SEQUENCES = 256  # prompts times `n`
-
-Prompt = str | list[int]
 
 routes = web.RouteTableDef()
 
@@ -32,7 +34,8 @@ class _TextRequest(GenerationRequest, kw_only=True):
     suffix: str | None = None
     best_of: int | None = None
 
-    def work(self, prompts: list[Prompt], field: str, seed_step: int = 0) -> Prepare:
+    def source(self, prompts: list[str | list[int]], field: str, seed_step: int = 0) -> Prompts:
+        """The prompts, which came in `field`, with their parameters."""
         params = self.params(DEFAULT_MAX_TOKENS, self.logprobs, self.logprobs if self.echo else None)
         refuse(suffix=self.suffix, best_of=self.best_of not in (None, 1, params.n))
         if not prompts:
@@ -42,43 +45,45 @@ class _TextRequest(GenerationRequest, kw_only=True):
             raise ApiError("invalid_parameter", message, field)
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise ApiError("invalid_prompt", f"`{field}` mixes token ids with whole prompts.", field)
-
-        def prepare(engine: Engine) -> list[Request]:
-            return [
-                engine.prepare(prompt, params.for_prompt(i * seed_step)) for i, prompt in enumerate(prompts)
-            ]
-
-        return prepare
+        return Prompts(prompts, params, seed_step)
 
 
 class CompletionRequest(_TextRequest, kw_only=True):
+    """The body of a completion."""
+
     prompt: str | list[int | str | list[int]]
 
-    def prompts(self) -> list[Prompt]:
-        """Goes by the first item, since a walk over millions would stall the loop. The engine checks ids."""
+    def prompts(self) -> list[str | list[int]]:
+        """The prompts as a list. It goes by the first item: a walk over millions would stall the loop."""
         single = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
-        return cast(list[Prompt], [self.prompt] if single else self.prompt)
+        return cast(list[str | list[int]], [self.prompt] if single else self.prompt)
 
 
 class BatchRequest(_TextRequest, kw_only=True):
-    prompts: list[Prompt]
+    """The body of a batch."""
+
+    prompts: list[str | list[int]]
 
 
 class CompletionChoice(msgspec.Struct):
+    """One continuation, or what a chunk adds to it."""
+
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChoiceEnding | None
     stop_reason: str | int | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class Completion(Envelope[CompletionChoice], tag="text_completion"):
-    pass
+    """A completion, or one event of its stream."""
 
 
 class SchedulerLimits(msgspec.Struct):
+    """The sizes of a step and of the KV cache."""
+
     max_batch_tokens: int
     prefill_chunk_tokens: int
     block_size: int
@@ -86,18 +91,33 @@ class SchedulerLimits(msgspec.Struct):
 
 
 class BatchCompletion(Envelope[CompletionChoice], tag="batch.completion"):
+    """The reply to a batch."""
+
     scheduler: SchedulerLimits | UnsetType = UNSET
 
 
-class CompletionFormat(EnvelopeFormat):
+class CompletionWriter(EnvelopeWriter):
+    """Writes a reply as a completion."""
+
     reply_type: ClassVar[type[Envelope[Any]]] = Completion
     chunk_type = Completion
 
-    def __init__(self, body: _TextRequest, prompts: list[Prompt], generation: Generation) -> None:
-        super().__init__(body, generation)
-        self._prompts = prompts
+    def __init__(self, body: _TextRequest, prompts: list[str | list[int]], reply: Reply) -> None:
+        super().__init__(body, reply)
         self._echo = bool(body.echo)
-        self._scorers: dict[Choice, CompletionScorer] = {}
+        self._scorers: dict[ReplyChoice, CompletionScorer] = {}
+        shown = self._echo or body.logprobs is not None  # offsets count from the start of the prompt
+        self._prompt_texts = [
+            self._as_read(prompt, request) if shown else ""
+            for prompt, request in zip(prompts, reply.requests, strict=True)
+            if not reply.job.cancel.is_set()
+        ]
+
+    def echoed_bytes(self) -> int:
+        requests = self.reply.requests
+        text = sum(len(msgspec.json.encode(text)) for text in self._prompt_texts) if self._echo else 0
+        ids = sum(len(request.prompt) for request in requests) if self.with_token_ids else 0
+        return (text + ids * TOKEN_ID_BYTES) * requests[0].params.n
 
     def whole_choice(self, delta: Delta) -> CompletionChoice:
         choice = delta.choice
@@ -120,7 +140,7 @@ class CompletionFormat(EnvelopeFormat):
             return None
         choice, logprobs = delta.choice, CompletionLogprobs()
         if delta.first:
-            self._scorers[choice] = CompletionScorer(self.generation.tokenizer, self._prompt_text(choice))
+            self._scorers[choice] = CompletionScorer(self.reply.tokenizer, self._prompt_text(choice))
             if self._echo:
                 self._scorers[choice].add_prompt(
                     logprobs, choice.request.prompt, choice.request.prompt_logprobs
@@ -128,20 +148,23 @@ class CompletionFormat(EnvelopeFormat):
         self._scorers[choice].add_output(logprobs, delta.logprobs)
         return logprobs
 
-    def _prompt_text(self, choice: Choice) -> str:
-        params = choice.request.params
-        prompt = self._prompts[choice.index // params.n]
-        if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
+    def _prompt_text(self, choice: ReplyChoice) -> str:
+        return self._prompt_texts[choice.index // choice.request.params.n]
+
+    def _as_read(self, prompt: str | list[int], request: Request) -> str:
+        if isinstance(prompt, str) and request.params.truncate_prompt_tokens is None:
             return prompt
-        return self.generation.tokenizer.decode(choice.request.prompt, keep_special=True)
+        return self.reply.tokenizer.decode(request.prompt, keep_special=True)
 
 
-class BatchFormat(CompletionFormat):
+class BatchWriter(CompletionWriter):
+    """Writes a reply as a batch."""
+
     reply_type = BatchCompletion
 
-    def reply(self) -> Envelope[Any]:
-        limits = msgspec.convert(self.generation.job.engine.info, SchedulerLimits, from_attributes=True)
-        return msgspec.structs.replace(super().reply(), scheduler=limits)
+    def whole(self) -> Envelope[Any]:
+        limits = msgspec.convert(self.reply.job.engine.info, SchedulerLimits, from_attributes=True)
+        return msgspec.structs.replace(super().whole(), scheduler=limits)
 
 
 @routes.post("/v1/completions")
@@ -150,8 +173,9 @@ async def completions(request: web.Request) -> web.StreamResponse:
     """Continue one prompt or several."""
     body = await read_body(request, CompletionRequest)
     prompts = body.prompts()
-    return await generate(
-        request, body, body.work(prompts, "prompt"), "cmpl-", partial(CompletionFormat, body, prompts)
+    source, writer = body.source(prompts, "prompt"), partial(CompletionWriter, body, prompts)
+    return await send_reply(
+        request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="cmpl-"
     )
 
 
@@ -160,7 +184,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
 async def render_completions(request: web.Request) -> web.Response:
     """The token ids of each prompt of a completion request, for routers."""
     body = await read_body(request, CompletionRequest)
-    return json_response(await render(request, body, body.work(body.prompts(), "prompt")))
+    return await render(request, body.source(body.prompts(), "prompt"), body.model)
 
 
 @routes.post("/v1/batch")
@@ -168,5 +192,10 @@ async def render_completions(request: web.Request) -> web.Response:
 async def batch(request: web.Request) -> web.StreamResponse:
     """Continue many prompts. Prompt i is sampled with `seed + i`."""
     body = await read_body(request, BatchRequest)
-    work = body.work(body.prompts, "prompts", seed_step=1)
-    return await generate(request, body, work, "batch-", partial(BatchFormat, body, body.prompts))
+    source, writer = (
+        body.source(body.prompts, "prompts", seed_step=1),
+        partial(BatchWriter, body, body.prompts),
+    )
+    return await send_reply(
+        request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="batch-"
+    )

@@ -9,29 +9,42 @@ from msgspec import UNSET, UnsetType
 
 from cism_core import Timings
 from cism_server.http.delivery import event
+from cism_server.http.errors import error_reply
 from cism_server.routes.openai.fields import GenerationRequest
-from cism_server.routes.openai.generation import Format, Generation
-from cism_server.routes.openai.server_tools import ServerCall
+from cism_server.routes.replies import ReplyWriter
 from cism_server.serving.choice import Delta
+from cism_server.serving.errors import ApiError
+from cism_server.serving.reply import Reply
+from cism_server.serving.server_tools import ServerCall
 
 C = TypeVar("C")
 
+DONE = b"data: [DONE]\n\n"
+
 
 class PromptDetails(msgspec.Struct):
+    """The prompt tokens that came from the prefix cache."""
+
     cached_tokens: int
 
 
 class CompletionDetails(msgspec.Struct):
+    """The output tokens that were thoughts."""
+
     reasoning_tokens: int
 
 
 class Speculation(msgspec.Struct):
+    """How many draft tokens were proposed, and kept."""
+
     spec_proposed: int
     spec_accepted: int
     spec_accept_rate: float | None
 
 
 class CompletionUsage(Speculation):
+    """The token counts of a reply."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -55,8 +68,9 @@ class Envelope(msgspec.Struct, Generic[C], tag_field="object"):
     cism_tokens_per_second: float | UnsetType = UNSET
 
 
-def usage_of(generation: Generation) -> CompletionUsage:
-    usage = generation.job.usage
+def usage_of(reply: Reply) -> CompletionUsage:
+    """A reply's token counts so far."""
+    usage = reply.job.usage
     return CompletionUsage(
         spec_proposed=usage.spec_proposed,
         spec_accepted=usage.spec_accepted,
@@ -65,43 +79,50 @@ def usage_of(generation: Generation) -> CompletionUsage:
         completion_tokens=usage.completion_tokens,
         total_tokens=usage.prompt_tokens + usage.completion_tokens,
         prompt_tokens_details=PromptDetails(usage.cached_tokens),
-        completion_tokens_details=CompletionDetails(generation.reasoning_tokens),
+        completion_tokens_details=CompletionDetails(reply.reasoning_tokens),
     )
 
 
-class EnvelopeFormat(Format):
-    """A subclass only writes choices."""
+class EnvelopeWriter(ReplyWriter):
+    """Writes the envelope of a reply or a chunk. A subclass only writes choices."""
 
+    stream_end = DONE
     reply_type: ClassVar[type[Envelope[Any]]]
     chunk_type: ClassVar[type[Envelope[Any]]]
 
-    def __init__(self, body: GenerationRequest, generation: Generation) -> None:
-        self.generation = generation
+    def __init__(self, body: GenerationRequest, reply: Reply) -> None:
+        self.reply = reply
         self.with_token_ids = bool(body.return_token_ids)
         self._with_usage = body.include_usage
 
     @abstractmethod
-    def whole_choice(self, delta: Delta) -> object: ...
+    def whole_choice(self, delta: Delta) -> object:
+        """A delta as a choice of the reply."""
 
     @abstractmethod
-    def chunks(self, delta: Delta) -> list[Envelope[Any]]: ...
+    def chunks(self, delta: Delta) -> list[Envelope[Any]]:
+        """A delta as chunks of a stream."""
 
-    def reply(self) -> Envelope[Any]:
-        choices = [self.whole_choice(choice.whole()) for choice in self.generation.choices]
-        reply = self._wrap(self.reply_type, choices)
-        reply.usage = usage_of(self.generation)
-        return self._conclude(reply)
+    def whole(self) -> Envelope[Any]:
+        # Encoded one at a time, so that a large reply neither holds the GIL for long nor exists twice over.
+        choices = [
+            msgspec.Raw(msgspec.json.encode(self.whole_choice(delta))) for delta in self.reply.whole_choices()
+        ]
+        envelope = self._wrap(self.reply_type, choices)
+        envelope.usage = usage_of(self.reply)
+        return self._conclude(envelope)
 
     def chunk(self, *choices: object) -> Envelope[Any]:
+        """A chunk that holds `choices`."""
         chunk = self._wrap(self.chunk_type, choices)
         chunk.usage = None if self._with_usage else UNSET
-        chunk.cism_completion_tokens = self.generation.tokens
-        chunk.cism_tokens_per_second = round(self.generation.job.timings.tokens_per_second, 1)
+        chunk.cism_completion_tokens = self.reply.tokens
+        chunk.cism_tokens_per_second = round(self.reply.job.timings.tokens_per_second, 1)
         return chunk
 
     def events(self, delta: Delta) -> bytes:
         chunks = self.chunks(delta)
-        if self.generation.finished:
+        if self.reply.finished:
             self._conclude(chunks[-1])
         return b"".join(map(event, chunks))
 
@@ -109,16 +130,17 @@ class EnvelopeFormat(Format):
         if not self._with_usage:
             return b""
         chunk = self.chunk()
-        chunk.usage, chunk.timings = usage_of(self.generation), self.generation.job.timings
+        chunk.usage, chunk.timings = usage_of(self.reply), self.reply.job.timings
         return event(chunk)
 
+    def failure(self, error: ApiError) -> bytes:
+        return event(error_reply(error))
+
     def _wrap(self, kind: type[Envelope[Any]], choices: Sequence[object]) -> Envelope[Any]:
-        generation = self.generation
-        return kind(
-            generation.job.id, generation.created, generation.job.model.name, generation.fingerprint, choices
-        )
+        reply = self.reply
+        return kind(reply.job.id, reply.created, reply.job.model.name, reply.fingerprint, choices)
 
     def _conclude(self, envelope: Envelope[Any]) -> Envelope[Any]:
-        envelope.timings = self.generation.job.timings
-        envelope.cism_tool_calls = self.generation.server_calls or UNSET
+        envelope.timings = self.reply.job.timings
+        envelope.cism_tool_calls = self.reply.server_calls or UNSET
         return envelope

@@ -19,14 +19,19 @@ _ANY_OBJECT = JsonSchema({"type": "object"})
 
 
 class SchemaDeclaration(msgspec.Struct):
+    """The schema that a response format names."""
+
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(msgspec.Struct):
+    """OpenAI's way to ask for JSON."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaDeclaration | None = None
 
     def structure(self) -> Structure | None:
+        """What the output is held to, if anything."""
         if self.type != "json_schema":
             return _ANY_OBJECT if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema is None:
@@ -37,12 +42,15 @@ class ResponseFormat(msgspec.Struct):
 
 
 class StructuredOutputs(msgspec.Struct):
+    """vLLM's way to ask for a structure."""
+
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
     json: dict[str, Any] | None = None
 
     def structure(self) -> Structure:
+        """The one structure that is set."""
         given: list[Structure | None] = [
             None if self.regex is None else Regex(self.regex),
             None if self.choice is None else Choice(self.choice),
@@ -57,10 +65,14 @@ class StructuredOutputs(msgspec.Struct):
 
 
 class StreamOptions(msgspec.Struct):
+    """What a stream should add."""
+
     include_usage: bool | None = None
 
 
 class GenerationRequest(msgspec.Struct, kw_only=True):
+    """The fields that every generating route takes."""
+
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -90,6 +102,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
 
     @property
     def include_usage(self) -> bool:
+        """Whether a stream ends with a chunk of token counts."""
         return self.stream_options is not None and bool(self.stream_options.include_usage)
 
     def params(
@@ -98,6 +111,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
     ) -> SamplingParams:
+        """The fields as `SamplingParams`, with those that each route spells in its own way."""
         limits = (
             self.max_completion_tokens,
             self.max_tokens,

@@ -14,16 +14,22 @@ TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class Alternative(msgspec.Struct, gc=False):
+    """A token that could have come, and its logprob."""
+
     token: str
     logprob: float
     bytes: tuple[int, ...]
 
 
 class ScoredToken(Alternative, gc=False):
+    """A token that came, with the likeliest beside it."""
+
     top_logprobs: tuple[Alternative, ...]
 
 
 class CompletionLogprobs(msgspec.Struct):
+    """Scores as completions give them: a list for each quantity."""
+
     tokens: list[str] = []
     token_logprobs: list[float | None] = []
     top_logprobs: list[dict[str, float] | None] = []
@@ -31,6 +37,8 @@ class CompletionLogprobs(msgspec.Struct):
 
 
 def scored_tokens(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[ScoredToken]:
+    """Scores as chat and responses give them."""
+
     def fields(token: int, logprob: float) -> tuple[str, float, tuple[int, ...]]:
         data = tokenizer.token_bytes(token)
         return _spell(data), max(logprob, FLOOR), tuple(data)
@@ -54,6 +62,7 @@ class CompletionScorer:
     def add_prompt(
         self, into: CompletionLogprobs, prompt: list[int], scores: list[TokenLogprob | None]
     ) -> None:
+        """Adds the scores of an echoed prompt."""
         self._offset = 0
         for token, score in zip(prompt, scores, strict=True):
             self._add(into, token, score, self._tokenizer.token_bytes(token))
@@ -63,6 +72,7 @@ class CompletionScorer:
         self._offset = self._prompt_length
 
     def add_output(self, into: CompletionLogprobs, scores: Sequence[TokenLogprob]) -> None:
+        """Adds the scores of generated tokens."""
         for score in scores:
             self._add(into, score.token, score, self._tokenizer.visible_bytes(score.token))
 

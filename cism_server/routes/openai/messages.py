@@ -1,10 +1,10 @@
-"""Chat messages and tools as clients send them, and as chat templates take them."""
+"""Chat messages and tools as clients send them, and as the library takes them."""
 
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from cism_core import Engine, NamedTool, Request, SamplingParams, ToolChoice
+from cism_core import NamedTool, ToolChoice
 from cism_server.serving.errors import ApiError, unsupported
 
 MAX_MESSAGES = 4096
@@ -13,22 +13,30 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
 class ContentPart(msgspec.Struct):
+    """One part of a message's content."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
 
 
 class CalledFunction(msgspec.Struct):
+    """The function and the arguments of an earlier call."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class PastCall(msgspec.Struct):
+    """A call that the assistant made earlier."""
+
     function: CalledFunction
     id: str | None = None
 
 
 class Message(msgspec.Struct):
+    """One turn of a conversation."""
+
     role: Role
     content: str | list[ContentPart] | None = None
     tool_calls: list[PastCall] | None = None
@@ -42,6 +50,8 @@ Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_ME
 
 
 class Function(msgspec.Struct, omit_defaults=True):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -49,48 +59,39 @@ class Function(msgspec.Struct, omit_defaults=True):
 
 
 class Tool(msgspec.Struct):
+    """A tool that a request declares."""
+
     type: str = "function"
     function: Function | None = None
 
 
 class AllowedTools(msgspec.Struct):
+    """The declared tools among which the model may choose."""
+
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
 class ToolSelection(Tool):
+    """A `tool_choice` that names one tool, or several."""
+
     allowed_tools: AllowedTools | None = None
 
 
 ToolMode = Literal["auto", "required", "none"]
 
 
-class Conversation(msgspec.Struct, frozen=True):
-    """A chat request, whichever endpoint it came through."""
-
-    messages: list[Message]
-    params: SamplingParams
-    functions: list[Function]
-    tool_choice: ToolChoice
-    parallel_calls: bool
-    variables: dict[str, Any]
-
-    def prepare(self, engine: Engine) -> Request:
-        """Slow: call it off the event loop."""
-        return engine.prepare_chat(
-            plain_messages(self.messages),
-            self.params,
-            tools=[{"type": "function", "function": msgspec.to_builtins(item)} for item in self.functions],
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_calls,
-            variables=self.variables,
-        )
-
-
 def choose_tools(
     tools: list[Tool] | None, choice: ToolMode | ToolSelection | None
+) -> tuple[list[dict[str, Any]], ToolChoice]:
+    """The tools to offer, as the library takes them, and how the model must use them."""
+    functions, mode = _choose_functions(tools, choice)
+    return [{"type": "function", "function": msgspec.to_builtins(function)} for function in functions], mode
+
+
+def _choose_functions(
+    tools: list[Tool] | None, choice: ToolMode | ToolSelection | None
 ) -> tuple[list[Function], ToolChoice]:
-    """The functions to offer, and how the model must use them."""
     functions = [_function(tool, "tools") for tool in tools or ()]
     if not isinstance(choice, ToolSelection):
         return functions, choice or "auto"

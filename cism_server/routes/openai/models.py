@@ -4,15 +4,17 @@ import msgspec
 from aiohttp import web
 
 from cism_server.http.body import json_response
+from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.serving.errors import unsupported
 from cism_server.serving.registry import ServedModel
-from cism_server.serving.service import SERVICE
 
 routes = web.RouteTableDef()
 
 
 class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
+    """A loaded model, and how it was loaded."""
+
     id: str
     created: int
     owned_by: str
@@ -30,10 +32,13 @@ class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
 
 
 class ModelList(msgspec.Struct, tag_field="object", tag="list"):
+    """The loaded models."""
+
     data: list[ModelCard]
 
 
 def model_card(model: ServedModel) -> ModelCard:
+    """Describes a served model."""
     serving = {
         "id": model.name,
         "created": model.created,

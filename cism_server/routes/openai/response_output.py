@@ -1,4 +1,4 @@
-"""`/v1/responses`: a generation as output items, and as the typed events that build them."""
+"""`/v1/responses`: a reply as output items, and as the typed events that build them."""
 
 import secrets
 from typing import Any, Literal
@@ -8,42 +8,54 @@ from msgspec import UNSET, UnsetType
 
 from cism_core import Content, Reasoning, Timings
 from cism_server.http.delivery import event
-from cism_server.routes.openai.envelope import CompletionDetails, Speculation, usage_of
-from cism_server.routes.openai.generation import Format, Generation
+from cism_server.http.errors import error_reply
+from cism_server.routes.openai.envelope import DONE, CompletionDetails, Speculation, usage_of
 from cism_server.routes.openai.logprobs import ScoredToken, scored_tokens
-from cism_server.routes.openai.server_tools import ServerCall
+from cism_server.routes.replies import ReplyWriter
 from cism_server.serving.choice import CallPiece, Delta, Piece
 from cism_server.serving.errors import ApiError
+from cism_server.serving.reply import Reply
+from cism_server.serving.server_tools import ServerCall
 
-Status = Literal["in_progress", "completed", "incomplete"]
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
 
 class OutputText(msgspec.Struct, tag="output_text"):
+    """The text of a message."""
+
     text: str = ""
     annotations: tuple[()] = ()
     logprobs: list[ScoredToken] = []
 
 
 class ReasoningText(msgspec.Struct, tag="reasoning_text"):
+    """The text of the model's thoughts."""
+
     text: str = ""
 
 
 class _Item(msgspec.Struct):
     id: str
-    status: Status = "in_progress"
+    status: ItemStatus = "in_progress"
 
 
 class MessageItem(_Item, tag="message"):
+    """What the model says."""
+
     role: Literal["assistant"] = "assistant"
     content: list[OutputText] = []
 
 
 class ReasoningItem(_Item, tag="reasoning"):
+    """What the model thought."""
+
     summary: tuple[()] = ()
     content: list[ReasoningText] = []
 
 
 class CallItem(_Item, tag="function_call", kw_only=True):
+    """A call for the client to run."""
+
     call_id: str
     name: str
     arguments: str = ""
@@ -53,11 +65,15 @@ Item = MessageItem | ReasoningItem | CallItem
 
 
 class InputDetails(msgspec.Struct):
+    """The input tokens that came from the prefix cache."""
+
     cached_tokens: int
     cache_write_tokens: int = 0  # what OpenAI bills for writing; nothing is billed here
 
 
 class ResponseUsage(Speculation):
+    """The token counts of a response."""
+
     input_tokens: int
     output_tokens: int
     total_tokens: int
@@ -80,11 +96,13 @@ class Echo(msgspec.Struct):
 
 
 class Response(Echo, tag_field="object", tag="response"):
+    """A response, whole or as far as it has come."""
+
     id: str
     created_at: int
     model: str
     system_fingerprint: str
-    status: Status | Literal["failed"] = "in_progress"
+    status: ItemStatus | Literal["failed"] = "in_progress"
     output: list[Item] = []
     usage: ResponseUsage | None = None
     incomplete_details: dict[str, str] | None = None
@@ -94,26 +112,27 @@ class Response(Echo, tag_field="object", tag="response"):
     cism_tool_calls: list[ServerCall] | UnsetType = UNSET
 
 
-class ResponseWriter(Format):
+class ResponseWriter(ReplyWriter):
     """Builds the response as the events describe it, so a whole reply is the stream's last word."""
 
-    def __init__(self, echo: Echo, generation: Generation) -> None:
-        self._generation = generation
+    stream_end = DONE
+    closes_with_whole = True
+
+    def __init__(self, echo: Echo, reply: Reply) -> None:
+        self._reply = reply
         self._response = Response(
             **msgspec.structs.asdict(echo),
-            id=generation.job.id,
-            created_at=generation.created,
-            model=generation.job.model.name,
-            system_fingerprint=generation.fingerprint,
+            id=reply.job.id,
+            created_at=reply.created,
+            model=reply.job.model.name,
+            system_fingerprint=reply.fingerprint,
         )
         self._texts: list[str] = []  # of the open item, which is the last
         self._scores: list[ScoredToken] = []  # of tokens whose text is still held back
         self._events: list[bytes] | None = None  # None unless streaming
         self._count = 0
 
-    def reply(self) -> Response:
-        for delta in self._generation.choices[0].deltas:
-            self._add(delta)
+    def whole(self) -> Response:
         self._finish()
         return self._response
 
@@ -124,7 +143,7 @@ class ResponseWriter(Format):
         return self._flush()
 
     def events(self, delta: Delta) -> bytes:
-        self._add(delta)
+        self.note(delta)
         return self._flush()
 
     def closing(self) -> bytes:
@@ -132,7 +151,7 @@ class ResponseWriter(Format):
         return self._flush()
 
     def failure(self, error: ApiError) -> bytes:
-        detail = error.reply().error
+        detail = error_reply(error).error
         self._response.status = "failed"
         self._response.error = {"code": "server_error", "message": detail.message}
         # The `openai` client raises on a key named `error`; its event type has the fields at the top.
@@ -140,8 +159,8 @@ class ResponseWriter(Format):
         self._emit("response.failed", response=self._response)
         return self._flush()
 
-    def _add(self, delta: Delta) -> None:
-        self._scores += scored_tokens(delta.logprobs or (), self._generation.tokenizer)
+    def note(self, delta: Delta) -> None:
+        self._scores += scored_tokens(delta.logprobs or (), self._reply.tokenizer)
         for piece in delta.pieces:
             item = self._item_for(piece)
             scores, self._scores = self._scores, []
@@ -182,7 +201,7 @@ class ResponseWriter(Format):
             item.content.append(ReasoningText())
         self._emit_about("response.content_part.added", content_index=0, part=item.content[0])
 
-    def _close(self, status: Status) -> None:
+    def _close(self, status: ItemStatus) -> None:
         output = self._response.output
         item, text = output[-1], "".join(self._texts)
         self._texts.clear()
@@ -203,12 +222,12 @@ class ResponseWriter(Format):
         self._emit("response.output_item.done", output_index=len(output) - 1, item=item)
 
     def _finish(self) -> None:
-        generation, response = self._generation, self._response
-        status: Status = "incomplete" if generation.choices[0].finish_reason == "length" else "completed"
+        reply, response = self._reply, self._response
+        status: ItemStatus = "incomplete" if reply.choices[0].finish_reason == "length" else "completed"
         if not response.output:
             self._open(MessageItem(_new_id("msg")))
         self._close(status)
-        usage = usage_of(generation)
+        usage = usage_of(reply)
         response.status = status
         response.incomplete_details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         response.usage = ResponseUsage(
@@ -217,8 +236,8 @@ class ResponseWriter(Format):
             InputDetails(usage.prompt_tokens_details.cached_tokens),
             usage.completion_tokens_details,
         )
-        response.timings = generation.job.timings
-        response.cism_tool_calls = generation.server_calls or UNSET
+        response.timings = reply.job.timings
+        response.cism_tool_calls = reply.server_calls or UNSET
         self._emit(f"response.{status}", response=response)
 
     def _emit_about(self, kind: str, **fields: object) -> None:

@@ -10,14 +10,12 @@ from cism_core import content_text
 from cism_server.http.body import read_body
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.fields import GenerationRequest, ResponseFormat, SchemaDeclaration, refuse
-from cism_server.routes.openai.generation import generate
 from cism_server.routes.openai.logprobs import TopCount
 from cism_server.routes.openai.messages import (
     MAX_MESSAGES,
     AllowedTools,
     CalledFunction,
     ContentPart,
-    Conversation,
     Function,
     Message,
     PastCall,
@@ -25,10 +23,13 @@ from cism_server.routes.openai.messages import (
     ToolMode,
     ToolSelection,
     choose_tools,
+    plain_messages,
     template_variables,
 )
 from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter
+from cism_server.routes.replies import send_reply
 from cism_server.serving.errors import ApiError, unsupported
+from cism_server.serving.inputs import Conversation
 
 routes = web.RouteTableDef()
 
@@ -46,6 +47,8 @@ class InputItem(msgspec.Struct):
 
 
 class FlatTool(msgspec.Struct, omit_defaults=True):
+    """A tool as this route declares it, without chat's nesting."""
+
     type: str
     name: str | None = None
     description: str | None = None
@@ -53,15 +56,19 @@ class FlatTool(msgspec.Struct, omit_defaults=True):
     strict: bool | None = None
 
     def function(self) -> Function | None:
+        """The function that it declares, if it names one."""
         return (
             None if self.name is None else Function(self.name, self.description, self.parameters, self.strict)
         )
 
     def nested(self) -> Tool:
+        """The tool as chat declares it."""
         return Tool(self.type, self.function())
 
 
 class FlatSelection(FlatTool):
+    """A `tool_choice` that names one tool, or several."""
+
     mode: Literal["auto", "required"] | None = None
     tools: list[FlatTool] | None = None
 
@@ -73,6 +80,8 @@ class FlatSelection(FlatTool):
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
+    """The structure that the output is held to."""
+
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     schema: dict[str, Any] | None = None
@@ -80,14 +89,20 @@ class TextFormat(msgspec.Struct, omit_defaults=True):
 
 
 class TextOptions(msgspec.Struct):
+    """How the output text should be."""
+
     format: TextFormat | None = None
 
 
 class ReasoningOptions(msgspec.Struct):
+    """How much the model should think."""
+
     effort: str | None = None
 
 
 class ResponsesRequest(GenerationRequest, kw_only=True):
+    """The body of a response."""
+
     input: str | Annotated[list[InputItem], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
@@ -115,6 +130,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
             self.response_format = ResponseFormat(form.type, SchemaDeclaration(form.schema))
 
     def as_conversation(self) -> Conversation:
+        """What the request asks for. Refuses what the server lacks."""
         refuse(
             "It keeps no state: send the whole conversation in `input`.",
             previous_response_id=self.previous_response_id,
@@ -129,7 +145,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
             self.tool_choice.nested() if isinstance(self.tool_choice, FlatSelection) else self.tool_choice
         )
         return Conversation(
-            self._messages(),
+            plain_messages(self._messages()),
             self.params(logprobs=(self.top_logprobs or 0) if scored else None),
             *choose_tools([tool.nested() for tool in self.tools or ()], choice),
             parallel_calls=self.parallel_tool_calls is not False,
@@ -139,6 +155,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         )
 
     def echo(self) -> Echo:
+        """The fields that the response repeats."""
         form = (self.text and self.text.format) or TextFormat("text")
         if form.type == "json_schema":
             form.name = form.name or "response"
@@ -200,6 +217,7 @@ def _text(content: str | list[ContentPart] | None, place: str) -> str:
 async def responses(request: web.Request) -> web.StreamResponse:
     """Answer a conversation, in the shape of the Responses API. Nothing is stored."""
     body = await read_body(request, ResponsesRequest)
-    return await generate(
-        request, body, body.as_conversation(), "resp_", partial(ResponseWriter, body.echo())
+    source, writer = body.as_conversation(), partial(ResponseWriter, body.echo())
+    return await send_reply(
+        request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="resp_"
     )

@@ -95,7 +95,14 @@ async def test_a_loopback_bind_refuses_a_foreign_host(serve):
     client = await serve(allow_host="Proxy.example")
     for host in ("localhost", "localhost:80", "127.0.0.1:1", "[::1]:8000", "proxy.example:443"):
         assert await status(client, Host=host) == 200
-    for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example:80"):
+    for host in (
+        "other.example",
+        "localhost.other.example",
+        "127.0.0.1.other.example:80",
+        "other.example@localhost",
+        "localhost@other.example",
+        "",
+    ):
         assert await status(client, Host=host, Origin=f"http://{host}") == 403
 
 

@@ -22,7 +22,7 @@ def model_dir(tmp_path):
 
 @pytest.fixture
 async def client(serve, model_dir):
-    """Its engine is its own, since a reload closes it."""
+    """Its engine is its own, since tests damage its folder."""
     engine = Engine.from_pretrained(tiny.build("llama", model_dir.parent / "first"), threads=1, max_batch=20)
     return await serve(engine, model_dir=model_dir, local_files_only=True)
 
@@ -56,6 +56,13 @@ async def test_a_loaded_model_answers_as_the_library_does_until_it_is_unloaded(c
     assert await client.post(UNLOAD, model="second") == {"model": "second", "status": "unloaded"}
     assert (await client.refusal(TEXT, 404, model="second"))["code"] == "model_not_found"
     assert (await client.refusal(UNLOAD, 404, model="second"))["code"] == "model_not_found"
+
+
+@pytest.mark.parametrize("reload", [False, True])
+async def test_an_engine_that_the_caller_gave_stays_the_callers(client, reload):
+    expected = (await client.choice(TEXT))["text"]
+    await (load(client, precision="fp32") if reload else client.post(UNLOAD))
+    assert client.engine.generate("roses are", 8).text == expected
 
 
 async def test_loading_a_model_as_it_already_is_changes_nothing(client):

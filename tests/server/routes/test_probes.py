@@ -1,10 +1,13 @@
 import asyncio
+import itertools
+import json
+import math
 import threading
 import venv
 
 import pytest
 
-from cism_core.runtime.model import Model
+from cism_core import Engine, Model
 from cism_server.routes.residency import bottleneck, residency
 from tests.server.harness import TEXT
 
@@ -25,13 +28,30 @@ async def outcome(client):
     return state
 
 
-async def test_the_cache_reports_figures_agree_with_each_other(client):
+async def test_the_cache_report_gives_the_best_cold_and_warm_pass(client, monkeypatch):
+    passes = itertools.cycle([0.009, 0.002, 0.004, 0.003, 0.008, 0.001])  # cold, warm, cold...
+    monkeypatch.setattr(client.engine.model, "scan_weights", lambda: next(passes))
     report = await client.post(REPORT, decode_tokens=8, scrub_mb=1)
-    assert report["weight_bytes"] == client.engine.info.weight_bytes
-    assert report["warm_to_cold_ratio"] == pytest.approx(report["warm_scan_gbps"] / report["cold_scan_gbps"])
-    read = report["decode_effective_gbps"] * 1e9 / report["decode_tokens_per_second"]
-    assert read == pytest.approx(client.engine.model.decode_bytes)
+    size = client.engine.info.weight_bytes
+    assert report["weight_bytes"] == size
+    assert report["cold_scan_gbps"] == pytest.approx(size / 0.004 / 1e9)
+    assert report["warm_scan_gbps"] == pytest.approx(size / 0.001 / 1e9)
+    assert report["warm_to_cold_ratio"] == pytest.approx(4)
+    assert "mostly stay" in report["residency"]
     assert (await client.until_idle())["completion_tokens"] == 8
+
+
+async def test_the_cache_report_counts_the_bytes_that_a_token_reads(serve, tiny_llama):
+    """The checkpoint's own header says how many: all its numbers, but of the embedding only one row."""
+    data = (tiny_llama / "model.safetensors").read_bytes()
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    sizes = {name: 4 * math.prod(entry["shape"]) for name, entry in header.items() if "shape" in entry}
+    assert "lm_head.weight" in sizes  # so the embedding is not read as the head
+    unread = sizes["model.embed_tokens.weight"]
+    with Engine.from_pretrained(tiny_llama, "fp32", threads=1) as engine:
+        report = await (await serve(engine)).post(REPORT, decode_tokens=8, scrub_mb=1)
+    read = report["decode_effective_gbps"] * 1e9 / report["decode_tokens_per_second"]
+    assert sum(sizes.values()) - unread <= read <= report["weight_bytes"] - 0.99 * unread  # packing pads
 
 
 def test_the_verdicts_follow_the_figures():

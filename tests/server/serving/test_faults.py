@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from cism_core import Engine
-from cism_server.routes.openai.chat import ChatFormat
+from cism_server.routes.openai.chat import ChatWriter
 from tests.server.harness import CHAT, ENDLESS, TEXT, error_of, parse_events, raw_request, server_process
 
 # The real command, but the model's step raises once it meets token 7.
@@ -86,7 +86,7 @@ async def test_a_failed_request_costs_the_others_nothing(client):
 
 
 async def test_a_bug_is_logged_and_not_described(client, monkeypatch, caplog):
-    monkeypatch.setattr(ChatFormat, "_add_tokens", lambda *_: open("/srv/private/path"))  # noqa: SIM115
+    monkeypatch.setattr(ChatWriter, "_add_tokens", lambda *_: open("/srv/private/path"))  # noqa: SIM115
     error = await client.refusal(CHAT, 500)
     async with client.open(CHAT, stream=True) as response:
         assert parse_events(await response.text()) == [{"error": error}]

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cism_core import Engine, SettingError
 from cism_server import create_app
+from cism_server.http.keys import SERVICE
 from cism_server.serving.errors import ApiError
-from cism_server.serving.service import SERVICE
 from tests.server.harness import BATCH, CHAT, MINIMAL, RESPONSES, TEXT, error_of, parse_events
 
 

@@ -1,0 +1,40 @@
+"""Letting a request in: only while the server serves, with a claim on memory, and then to a model's queue."""
+
+from contextlib import AbstractContextManager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from cism_server.http.guards import is_always_open
+from cism_server.http.keys import SERVICE
+from cism_server.serving.job import Job
+from cism_server.serving.lanes import Claim
+
+CLAIM = web.RequestKey("claim", Claim)
+
+
+@web.middleware
+async def hold_claim(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Gives a request its claim, and releases that once the reply is delivered or the client has left."""
+    service = request.app[SERVICE]
+    claim = request[CLAIM] = Claim(service.lanes, service.settings.engine_options.queue_timeout)
+    try:
+        return await handler(request)
+    finally:
+        claim.release()
+
+
+@web.middleware
+async def when_serving(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Holds requests until the first models are in, and refuses them once the server stops."""
+    if not is_always_open(request.match_info.handler):
+        service = request.app[SERVICE]
+        await service.started.wait()
+        if refusal := service.refusal():
+            raise refusal
+    return await handler(request)
+
+
+def admit(request: web.Request, model: str | None, id_prefix: str) -> AbstractContextManager[Job]:
+    """A place in the queue for a request whose body has been read. See `Service.admit`."""
+    return request.app[SERVICE].admit(model, id_prefix, request[CLAIM])

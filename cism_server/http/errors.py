@@ -1,0 +1,121 @@
+"""The error shape, and the one place where exceptions become HTTP."""
+
+import logging
+from typing import Literal
+
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from cism_server.http.keys import SERVICE
+from cism_server.serving.errors import ApiError, as_api_error
+from cism_server.serving.log import get_logger
+
+http_log = get_logger("cism.http")
+
+_STATUS = {
+    "invalid_request": 400,
+    "invalid_parameter": 400,
+    "invalid_prompt": 400,
+    "unsupported": 400,
+    "unsupported_schema": 400,
+    "context_length_exceeded": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "remote_code_disabled": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "request_timeout": 408,
+    "model_busy": 409,
+    "bench_in_progress": 409,
+    "request_too_large": 413,
+    "queue_full": 429,
+    "load_in_progress": 429,
+    "internal_error": 500,
+    "queue_timeout": 503,
+    "server_unavailable": 503,
+    "generation_failed": 503,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MAX_MESSAGE = 2000  # characters: a message may quote the request
+
+
+class ErrorDetail(msgspec.Struct):
+    """What went wrong, and in which field."""
+
+    message: str
+    type: Literal["authentication_error", "rate_limit_error", "server_error", "invalid_request_error"]
+    param: str | None
+    code: str
+
+
+class ErrorReply(msgspec.Struct):
+    """The body of every error."""
+
+    error: ErrorDetail
+
+
+def error_reply(error: ApiError) -> ErrorReply:
+    """The body that tells a client of `error`."""
+    status = _STATUS[error.code]
+    detail = ErrorDetail(str(error)[:_MAX_MESSAGE], "invalid_request_error", error.param, error.code)
+    if status == 401:
+        detail.type = "authentication_error"
+    elif status == 429:
+        detail.type = "rate_limit_error"
+    elif status >= 500:
+        detail.type = "server_error"
+    return ErrorReply(detail)
+
+
+def error_response(error: ApiError) -> web.Response:
+    """The response that tells a client of `error`. Its code decides the status."""
+    status, body = _STATUS[error.code], msgspec.json.encode(error_reply(error))
+    return web.Response(
+        body=body, status=status, headers=_HEADERS.get(status), content_type="application/json"
+    )
+
+
+@web.middleware
+async def answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answers, counts and logs whatever a handler raises."""
+    try:
+        return await handler(request)
+    except ConnectionError:
+        return web.Response(status=400)  # nobody is left to read it
+    except web.HTTPNotFound:
+        return _refuse(
+            request, ApiError("not_found", "There is no such route. GET /openapi.json lists them.")
+        )
+    except web.HTTPMethodNotAllowed as error:
+        message = f"This route takes {', '.join(sorted(error.allowed_methods))}."
+        response = _refuse(request, ApiError("method_not_allowed", message))
+        response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
+        return response
+    except Exception as error:  # noqa: BLE001 - `as_api_error` logs what it does not know
+        return _refuse(request, as_api_error(error))
+
+
+def _refuse(request: web.Request, error: ApiError) -> web.Response:
+    request.app[SERVICE].metrics.errors.labels(error.code).inc()
+    response = error_response(error)
+    # The message may quote the prompt, and the query may hold a key, so neither is logged.
+    http_log.info(
+        "Refused %s %.100s status=%d code=%s param=%.100s",
+        *(request.method, request.rel_url.raw_path, response.status, error.code, error.param or "-"),
+    )
+    if not request.content.is_eof():
+        response.force_close()
+    return response
+
+
+def _not_about_malformed_http(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the bytes that it could not parse, and they may hold a key or a prompt."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )
+
+
+http_log.addFilter(_not_about_malformed_http)

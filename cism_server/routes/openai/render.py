@@ -1,0 +1,25 @@
+"""What the render routes share: preparing a request, and giving its prompt in place of a reply."""
+
+import msgspec
+from aiohttp import web
+
+from cism_server.http.admission import admit
+from cism_server.http.body import encoded_response
+from cism_server.serving.inputs import Conversation, ReplyInput
+
+
+class Rendered(msgspec.Struct):
+    """A prompt as the model would read it."""
+
+    token_ids: list[int]
+
+
+async def render(request: web.Request, source: ReplyInput, model: str | None) -> web.Response:
+    """The prompt of a conversation, or a list with each of several prompts."""
+    with admit(request, model, "render-") as job:
+
+        def work() -> bytes:
+            rendered = [Rendered(prepared.prompt) for prepared in source.prepare(job.engine, job.cancel)]
+            return msgspec.json.encode(rendered[0] if isinstance(source, Conversation) else rendered)
+
+        return encoded_response(await job.prepare(work, compiles=source.compiles))

@@ -1,0 +1,117 @@
+"""Sends a `Reply` over HTTP, whole or as events. A protocol supplies only a `ReplyWriter`."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from cism_server.http.admission import admit
+from cism_server.http.body import encoded_response
+from cism_server.http.delivery import EventStream
+from cism_server.http.keys import SERVICE
+from cism_server.serving.choice import Delta
+from cism_server.serving.errors import ApiError, as_api_error
+from cism_server.serving.inputs import ReplyInput
+from cism_server.serving.reply import Reply
+from cism_server.serving.server_tools import declared_tools
+
+_MOST_BYTES_A_WRITE = 2**16
+
+
+class ReplyWriter(ABC):
+    """How one protocol writes a reply. Its methods are called one at a time, but not all on one thread."""
+
+    stream_end = b""  # what follows the last event, even a failure
+    closes_with_whole = False  # whether a stream's last events hold the whole reply again
+
+    def echoed_bytes(self) -> int:
+        """The bytes of the prompts' text and ids that the reply will repeat."""
+        return 0
+
+    def note(self, delta: Delta) -> None:  # noqa: B027 - most writers read the choices at the end
+        """Is told each delta of a reply that is not streamed."""
+
+    @abstractmethod
+    def whole(self) -> object:
+        """The finished reply, to be encoded as JSON."""
+
+    def opening(self) -> bytes:
+        """The events that start a stream."""
+        return b""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> bytes:
+        """The events for one delta."""
+
+    @abstractmethod
+    def closing(self) -> bytes:
+        """The events that follow the last delta."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """The events that end a stream which has failed."""
+
+
+async def send_reply(
+    request: web.Request,
+    source: ReplyInput,
+    make_writer: Callable[[Reply], ReplyWriter],
+    *,
+    model: str | None,
+    streamed: bool,
+    id_prefix: str,
+) -> web.StreamResponse:
+    """Admits, prepares and generates a reply, and sends it. Every refusal comes before the headers."""
+    with admit(request, model, id_prefix) as job:
+
+        def prepare() -> tuple[Reply, ReplyWriter, int]:
+            reply = Reply(job, source, declared_tools(request.app[SERVICE].server_tools, source))
+            writer = make_writer(reply)
+            return reply, writer, writer.echoed_bytes()
+
+        reply, writer, echoed_bytes = await job.prepare(prepare, compiles=source.compiles)
+        await reply.start(kept=not streamed or writer.closes_with_whole, echoed_bytes=echoed_bytes)
+        headers = {"X-Request-Id": job.id}
+        if streamed:
+            async with EventStream(request, headers) as stream:
+                with suppress(ConnectionError):  # leaving the job stops its work
+                    await _stream(reply, writer, stream)
+                return stream.response
+        async for delta in reply.deltas():
+            writer.note(delta)
+        response = encoded_response(
+            await job.write(lambda: msgspec.json.encode(writer.whole()), job.reply_bytes)
+        )
+        response.headers.update(headers)
+        return response
+
+
+async def _stream(reply: Reply, writer: ReplyWriter, stream: EventStream) -> None:
+    job, data = reply.job, b""
+    try:
+        if opening := writer.opening():
+            await stream.send(opening)
+        async with aclosing(reply.deltas()) as deltas:
+            async for delta in deltas:
+                if delta.first:  # it repeats the prompt, if that was asked for
+                    data += await job.write(partial(writer.events, delta), reply.echo_size)
+                else:
+                    data += writer.events(delta)
+                if len(data) > _MOST_BYTES_A_WRITE:  # a backlog, which must not hog the loop or memory
+                    await stream.send(data)
+                    await asyncio.sleep(0)
+                    data = b""
+                elif data and not (job.has_output or reply.finished):
+                    await stream.send(data)
+                    data = b""
+        data += await job.write(writer.closing, job.reply_bytes if writer.closes_with_whole else 0)
+    except ConnectionError:
+        raise
+    except Exception as error:  # noqa: BLE001 - the headers are out, so it goes as an event
+        job.fail(error)
+        data += writer.failure(as_api_error(error))
+    await stream.send(data + writer.stream_end)
