@@ -1,6 +1,8 @@
 """JSON in and out: request bodies are read leniently and within limits."""
 
 import asyncio
+import io
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +12,7 @@ from cism_core import parse_json
 from cism_server.http.admission import CLAIM
 from cism_server.http.keys import SETTINGS
 from cism_server.serving.errors import ApiError
+from cism_server.serving.lanes import MEDIUM_BYTES
 
 T = TypeVar("T")
 
@@ -23,7 +26,10 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 def encoded_response(json: bytes, status: int = 200) -> web.Response:
     """A response that holds JSON which is already encoded."""
-    return web.Response(body=json, status=status, content_type="application/json")
+    body = (
+        io.BytesIO(json) if len(json) > MEDIUM_BYTES else json
+    )  # a file is sent in pieces, and never copied
+    return web.Response(body=body, status=status, content_type="application/json")
 
 
 async def read_body(request: web.Request, shape: type[T]) -> T:
@@ -43,4 +49,10 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
         raise ApiError("request_timeout", f"The body did not arrive within {timeout:g} s.") from None
     except web.RequestPayloadError:
         raise ApiError("invalid_request", "The body does not match its length or encoding headers.") from None
-    return await claim.parse(lambda: parse_json(bytes(data) or b"{}", shape))
+    await claim.wait_for_room()
+    return await claim.run(lambda: parse_json(bytes(data) or b"{}", shape))
+
+
+async def translate(request: web.Request, work: Callable[[], T]) -> T:
+    """Runs a pass over a body that has been read: at once if the body is small, else off the event loop."""
+    return await request[CLAIM].run(work)

@@ -35,6 +35,8 @@ async def deliver(request: web.Request, handler: Handler) -> web.StreamResponse:
     response = await handler(request)
     with suppress(ConnectionError):
         await _in_time(request, _finish(request, response))
+    if isinstance(response, web.Response):
+        response.body = None  # an idle connection keeps its last response
     return response
 
 

@@ -95,7 +95,9 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
         response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
         return response
     except Exception as error:  # noqa: BLE001 - `as_api_error` logs what it does not know
-        return _refuse(request, as_api_error(error))
+        response = _refuse(request, as_api_error(error))
+        error.__traceback__ = None  # its frames hold the parsed body, in a cycle through the lane's future
+        return response
 
 
 def _refuse(request: web.Request, error: ApiError) -> web.Response:

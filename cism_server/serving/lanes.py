@@ -116,13 +116,17 @@ class Claim:
         if self.lanes.unparsed_bytes > self.lanes.lane(self.body_bytes).unparsed:
             raise ApiError("queue_full", "Too many large requests are waiting. Try again shortly.")
 
-    async def parse(self, parser: Callable[[], T]) -> T:
-        """Runs the parser of the body in its lane, once there is room for what it makes."""
-        if self.body_bytes <= INLINE_BYTES:
-            return parser()
-        await self.take(self.lanes.lane(self.body_bytes).parsed, self.body_bytes)
+    async def wait_for_room(self) -> None:
+        """Waits until the body's lane has room for what parsing will make of it."""
+        if self.body_bytes > SMALL_BYTES:
+            await self.take(self.lanes.lane(self.body_bytes).parsed, self.body_bytes)
         self._set_unparsed(0)
-        return await asyncio.wrap_future(self.lanes.start(parser, self.body_bytes))
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Runs one pass over the body: at once if it is small, else in its lane."""
+        if self.body_bytes <= INLINE_BYTES:
+            return work()
+        return await asyncio.wrap_future(self.lanes.start(work, self.body_bytes))
 
     async def take(self, allowance: Allowance, size: int) -> None:
         """Holds `size` bytes of an allowance, for which it waits as long as a request may queue."""

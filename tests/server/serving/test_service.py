@@ -124,6 +124,22 @@ async def test_models_are_listed(serve):
     assert card.keys() >= {"act_precision", "quantization", "threads", "kernel", "weight_mb"}
 
 
+async def test_openais_routes_also_answer_without_their_version(serve):
+    client = await serve(api_key="key")
+    key = {"Authorization": "Bearer key"}
+    for path in (CHAT, TEXT, RESPONSES):
+        short = path.removeprefix("/v1")
+        reply, expected = [await client.post(p, headers=key, **MINIMAL[path]) for p in (short, path)]
+        assert (reply["object"], reply["usage"]["total_tokens"]) == (
+            expected["object"],
+            expected["usage"]["total_tokens"],
+        )
+        await client.refusal(short, 401)
+    for path in ("/models", "/models/tiny-llama"):
+        async with client.session.get(client.url + path, headers=key) as response:
+            assert "tiny-llama" in await response.text() and response.status == 200
+
+
 async def test_unknown_routes_and_methods_have_the_error_shape(client):
     for path, status, code in (
         ("/v2", 404, "not_found"),
