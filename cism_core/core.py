@@ -223,6 +223,7 @@ class Core:
     def _new_step(self, shared: bool, now: float) -> Step:
         slots, preempted = self.parts.scheduler.plan(now, shared=shared)
         for sequence in preempted:
+            self.parts.proposer.forget(sequence)
             timeline = self._owners[sequence][0].request.timeline
             if timeline.scheduled is not None:
                 timeline.preempted.append(now)
@@ -233,7 +234,7 @@ class Core:
             if self._unscheduled.pop(entry.request, None) is not None:
                 entry.request.timeline.scheduled = now
             step.tasks.append(task)
-            step.openings.append(Opening(slot, task.guess, entry.spec_k))
+            step.openings.append(Opening(slot, task.guess, entry.spec_k, task.draft_room, task.sampler))
         return step
 
     # After a step
@@ -320,7 +321,7 @@ class Core:
         else:
             keep = not entry.private or bool(request.unfinished)
             self.parts.scheduler.remove(sequence, keep=keep)
-            self.parts.proposer.forget(sequence)
+            self.parts.proposer.forget(sequence, keep=keep)
         if request.unfinished:
             return
         request.finish_reason = reason

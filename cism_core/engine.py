@@ -28,6 +28,8 @@ from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Scheduler
 from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.speculation.draft_model import DraftModel, load_draft_model
+from cism_core.speculation.drafter import Drafter
 from cism_core.speculation.proposer import Proposer
 from cism_core.step import Step
 from cism_core.tasks.compiler import Compiler
@@ -44,7 +46,14 @@ class Engine:
     """One loaded model. Any number of threads may use it at once, and their requests share its steps."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: Model, options: EngineOptions, revision: str | None
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        options: EngineOptions,
+        revision: str | None,
+        *,
+        draft: DraftModel | None = None,
+        local_files_only: bool = False,
     ) -> None:
         self.model = model
         self.model_id = checkpoint.model_id
@@ -55,6 +64,8 @@ class Engine:
         self.tokenizer = checkpoint.tokenizer
         self._checkpoint = checkpoint
         self._revision = revision
+        self._draft = draft  # loaded when the options name one that this is not
+        self._local_files_only = local_files_only
         self._compiler = Compiler(checkpoint)
         self._outbox: deque[Output] = deque()
         self._core = Core(model, self._set_up(options))
@@ -83,6 +94,11 @@ class Engine:
             random_weights=random_weights,
             progress=progress,
         )
+        draft = None
+        if checked.draft_model:  # first, so that a wrong one is refused before the long wait
+            draft = load_draft_model(
+                checked.draft_model, checkpoint, threads, kernel, local_files_only, progress
+            )
         loaded = Model(
             checkpoint,
             precision=precision,
@@ -91,7 +107,7 @@ class Engine:
             kernel=kernel,
             progress=progress,
         )
-        return cls(checkpoint, loaded, checked, revision)
+        return cls(checkpoint, loaded, checked, revision, draft=draft, local_files_only=local_files_only)
 
     def configure(self, **options: Unpack[EngineKeywords]) -> None:
         """Changes the named `EngineOptions` of an idle engine. The prefix cache and `stats` start afresh.
@@ -108,6 +124,8 @@ class Engine:
         self._core.close()
         self._compiler.clear()
         self.model.close()
+        if self._draft:
+            self._draft.model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -139,6 +157,7 @@ class Engine:
             max_batch_tokens=self.options.max_batch_tokens,
             prefill_chunk_tokens=self.options.prefill_chunk_tokens,
             notices=self._notices,
+            draft_model=self._draft.model_id if self._draft else None,
         )
 
     def stats(self) -> Stats:
@@ -347,9 +366,11 @@ class Engine:
         num_blocks = int(megabytes * 2**20 / block_bytes)
         if not num_blocks:
             raise SettingError(f"kv_cache_mb must be at least {block_bytes / 2**20:.3g}, to hold one block.")
+        draft = self._draft_model_for(options)
+        drafter = Drafter(draft, self.model, num_blocks) if draft else None
         self.model.allocate_kv(num_blocks)
 
-        self.options, self._template = options, template
+        self.options, self._template, self._draft = options, template, draft
         self.context_length = min(wanted, num_blocks * BLOCK_SIZE)
         self._notices = checkpoint.notices
         if self.context_length < wanted:
@@ -366,7 +387,17 @@ class Engine:
         self._preparer = Preparer(checkpoint, self.context_length)
         cache = CacheManager(num_blocks)
         scheduler = Scheduler(cache, limits, _first_pacer(self.model))
-        return Parts(options, self.context_length, cache, scheduler, Proposer())
+        return Parts(options, self.context_length, cache, scheduler, Proposer(drafter))
+
+    def _draft_model_for(self, options: EngineOptions) -> DraftModel | None:
+        if not options.draft_model:
+            return None
+        if self._draft and self._draft.source == options.draft_model:
+            return self._draft
+        threads, kernel = self.model.threads, self.model.kernel
+        return load_draft_model(
+            options.draft_model, self._checkpoint, threads, kernel, self._local_files_only
+        )
 
 
 def _params(

@@ -56,8 +56,10 @@ def as_failure(error: Exception) -> GenerationError:
 
 
 def _compute(step: Step, model: Model, proposer: Proposer) -> None:
+    drafts = proposer.propose(step.openings)
+    began = time.perf_counter()
     asked: list[tuple[Slot, Task, Ask]] = []
-    for slot, task, draft in zip(step.slots, step.tasks, proposer.propose(step.openings), strict=True):
+    for slot, task, draft in zip(step.slots, step.tasks, drafts, strict=True):
         try:
             ask = task.ask(slot.end, draft)
         except Exception as error:  # noqa: BLE001
@@ -67,7 +69,8 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
             if ask.draft and not task.guess:
                 step.proposed[slot.sequence] = len(ask.draft)
 
-    results = _run_model(model, [_chunk(slot, ask) for slot, _, ask in asked])
+    chunks = [_chunk(slot, task, ask) for slot, task, ask in asked]
+    results = _run_model(model, chunks)
     for (slot, task, ask), readings in zip(asked, results, strict=True):
         try:
             if readings is None:
@@ -76,13 +79,17 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
         except Exception as error:  # noqa: BLE001
             step.failures[slot.sequence] = as_failure(error)
 
+    rows = sum(chunk.end - chunk.start for chunk in chunks)
+    if rows and rows == sum(len(chunk.readouts) for chunk in chunks):  # a prompt's rows cost less
+        proposer.costs.observe(len(chunks), rows, time.perf_counter() - began)
 
-def _chunk(slot: Slot, ask: Ask) -> Chunk:
+
+def _chunk(slot: Slot, task: Task, ask: Ask) -> Chunk:
     """A draft goes on a copy, so that a sequence's own tokens are always certain."""
     sequence = slot.sequence
     tokens = sequence.tokens + array("i", ask.draft) if ask.draft else sequence.tokens
     end = slot.end + len(ask.draft)
-    return Chunk(tokens, slot.start, end, sequence.lease.block_table, ask.readouts, ask.sampler)
+    return Chunk(tokens, slot.start, end, sequence.lease.block_table, ask.readouts, task.sampler)
 
 
 def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Reading] | None]:

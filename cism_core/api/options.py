@@ -97,6 +97,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         DraftLength | None,
         Option("scheduling", "N", "most draft tokens a step; 0 is off (default: draft while it pays)"),
     ] = None
+    draft_model: Annotated[
+        str | None, Option("scheduling", "MODEL", "small model with the same vocabulary, to draft tokens")
+    ] = None
 
     def __post_init__(self) -> None:
         _check_ranges(self)
@@ -115,6 +118,7 @@ class EngineKeywords(TypedDict, total=False):
     queue_timeout: float
     prefix_cache: bool
     spec_k: int | None
+    draft_model: str | None
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -139,6 +143,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_tokens: int
     prefill_chunk_tokens: int
     notices: tuple[str, ...]  # what to tell the user at start-up
+    draft_model: str | None = None
 
 
 def _check_ranges(options: msgspec.Struct) -> None:

@@ -1,4 +1,4 @@
-"""Gives each step its drafts."""
+"""Gives each step its drafts: a task's own guess, or else the better of prompt lookup and a draft model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,8 +6,16 @@ from typing import NamedTuple
 from cism_core.api.params import MAX_SPEC_K
 from cism_core.scheduling.dealing import Slot
 from cism_core.scheduling.sequence import SequenceState
+from cism_core.spec.chunks import Sampler
+from cism_core.speculation.costs import StepCosts
+from cism_core.speculation.drafter import Drafter, Follower
 from cism_core.speculation.lookup import PromptLookup
-from cism_core.speculation.worth import lengths_worth_checking
+from cism_core.speculation.worth import best_bargain
+
+CATCH_UP_TOKENS = 64  # that a drafter which is behind may read in a step, beyond those that the step has
+DRAFTER_GAIN = 0.25  # the least share of a reply's time that a drafter is hoped to save
+# A drafter that is not run is not timed. Its time fades, so that one slow spell cannot shut it out for good.
+FADING = 0.998
 
 
 class Opening(NamedTuple):
@@ -16,6 +24,8 @@ class Opening(NamedTuple):
     slot: Slot
     guess: Sequence[int]  # its task's own draft, which `spec_k` neither limits nor counts
     spec_k: int | None  # None drafts only what pays
+    tokens_left: int  # that drafts could still save steps for
+    sampler: Sampler
 
 
 def lookahead(guess: Sequence[int], spec_k: int | None) -> int:
@@ -26,30 +36,122 @@ def lookahead(guess: Sequence[int], spec_k: int | None) -> int:
 class Proposer:
     """Sees the whole batch, since each draft's rows slow every sequence in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, drafter: Drafter | None = None) -> None:
+        self.costs = StepCosts()  # of the served model
+        self._drafter = drafter
         self._lookups: dict[SequenceState, PromptLookup] = {}
 
     def propose(self, openings: Sequence[Opening]) -> list[Sequence[int]]:
         """A draft for each opening, within its slot's room."""
+        rows = sum(opening.slot.end - opening.slot.start for opening in openings)
         chances = [
-            self._lookup(slot).chances(slot.room) if slot.room and spec_k is None and not guess else ()
-            for slot, guess, spec_k in openings
+            self._lookup(opening).chances(opening.slot.room)
+            if opening.slot.room and not opening.guess
+            else []
+            for opening in openings
         ]
-        rows = sum(slot.end - slot.start for slot, _, _ in openings)
-        return list(map(self._draft, openings, lengths_worth_checking(chances, rows)))
+        drafted: dict[int, Follower] = {}
+        spent = 0.0
+        if self._drafter and openings:
+            ready = self._ready_followers(self._drafter, openings, chances, rows)
+            spent = self._run_drafter(self._drafter, openings, ready, chances, rows)
+            drafted = {index: follower for index, follower in ready.items() if follower.draft}
+        for index, follower in drafted.items():
+            chances[index] = follower.chances
 
-    def forget(self, sequence: SequenceState) -> None:
-        """Drops what it has learnt about a sequence that has ended."""
+        worth_checking = best_bargain(_optional(openings, chances), rows, self.costs, spent).lengths
+        drafts: list[Sequence[int]] = []
+        for index, opening in enumerate(openings):
+            length = worth_checking[index] if opening.spec_k is None else opening.slot.room
+            if opening.guess:
+                drafts.append(opening.guess[: opening.slot.room])
+            elif index in drafted:
+                drafts.append(drafted[index].draft[:length])
+            else:
+                drafts.append(self._lookup(opening).draft(length) if length else ())
+        return drafts
+
+    def forget(self, sequence: SequenceState, *, keep: bool = True) -> None:
+        """Drops a sequence that has left the batch. With `keep`, the drafter may match its tokens again."""
         self._lookups.pop(sequence, None)
+        if self._drafter:
+            self._drafter.forget(sequence, keep)
 
-    def _draft(self, opening: Opening, worth_checking: int) -> Sequence[int]:
-        slot, guess, spec_k = opening
-        if guess:
-            return guess[: slot.room]
-        length = worth_checking if spec_k is None else slot.room
-        return self._lookup(slot).draft(length) if length else ()
+    def _lookup(self, opening: Opening) -> PromptLookup:
+        sequence = opening.slot.sequence
+        if sequence not in self._lookups:
+            self._lookups[sequence] = PromptLookup(sequence.tokens)
+        return self._lookups[sequence]
 
-    def _lookup(self, slot: Slot) -> PromptLookup:
-        if slot.sequence not in self._lookups:
-            self._lookups[slot.sequence] = PromptLookup(slot.sequence.tokens)
-        return self._lookups[slot.sequence]
+    def _ready_followers(
+        self, drafter: Drafter, openings: Sequence[Opening], looked_up: Sequence[Sequence[float]], rows: int
+    ) -> dict[int, Follower]:
+        """Those that the drafter could draft for now, by opening. In others it reads on, if that pays."""
+        drafter.costs.seconds *= FADING
+        ready, allowance = {}, rows + CATCH_UP_TOKENS
+        for index, opening in enumerate(openings):
+            if opening.guess or not opening.slot.sequence.lookahead:
+                continue
+            follower = drafter.follow(opening.slot.sequence, opening.sampler)
+            if looked_up[index] and looked_up[index][0] > follower.hit_rate:
+                continue
+            if follower.behind > MAX_SPEC_K and self._repays_reading(
+                drafter, opening, follower, len(openings)
+            ):
+                allowance -= drafter.catch_up(follower, allowance)
+            if opening.slot.room and follower.behind <= MAX_SPEC_K:
+                ready[index] = follower
+        return ready
+
+    def _repays_reading(self, drafter: Drafter, opening: Opening, follower: Follower, streams: int) -> bool:
+        """Whether drafts would pay once all the sequences are streams, and for long enough."""
+        if opening.spec_k is not None:
+            return True
+        hopes = [[follower.hit_rate]] * streams
+        with_drafts = best_bargain(hopes, streams, self.costs, self._drafting_cost(drafter, streams))
+        reading = self._drafting_cost(drafter, follower.behind)
+        return (
+            with_drafts.wait < streams * self.costs(streams) and reading <= DRAFTER_GAIN * opening.tokens_left
+        )
+
+    def _run_drafter(
+        self,
+        drafter: Drafter,
+        openings: Sequence[Opening],
+        ready: dict[int, Follower],
+        looked_up: Sequence[Sequence[float]],
+        rows: int,
+    ) -> float:
+        """Lengthens drafts by a token at a time, for as long as that is likely to pay. Returns its cost."""
+        chances = [ready[index].chances if index in ready else own for index, own in enumerate(looked_up)]
+        growing, spent = ready, 0.0
+        while growing:
+            cost = self._drafting_cost(drafter, len(growing))
+            hopes = list(chances)
+            for index, follower in growing.items():
+                hopes[index] = [*follower.chances, follower.next_chance]
+            now = best_bargain(_optional(openings, chances), rows, self.costs, spent)
+            hoped = best_bargain(_optional(openings, hopes), rows, self.costs, spent + cost)
+            wanted = [
+                follower
+                for index, follower in growing.items()
+                if openings[index].spec_k is not None
+                or (hoped.wait < now.wait and hoped.lengths[index] == len(hopes[index]))
+            ]
+            extended = drafter.extend(wanted)
+            spent += cost if extended else 0
+            growing = {
+                index: follower
+                for index, follower in growing.items()
+                if follower in extended and len(follower.draft) < openings[index].slot.room
+            }
+        return spent
+
+    def _drafting_cost(self, drafter: Drafter, rows: int) -> float:
+        """A step of the drafter, in steps of one row of the served model. Free until both have been timed."""
+        return drafter.costs(rows) * drafter.costs.seconds / self.costs.seconds if self.costs.seconds else 0.0
+
+
+def _optional(openings: Sequence[Opening], chances: Sequence[Sequence[float]]) -> list[Sequence[float]]:
+    """The chances of the drafts that are checked only if they pay."""
+    return [own if opening.spec_k is None else () for opening, own in zip(openings, chances, strict=True)]

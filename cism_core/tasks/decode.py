@@ -42,7 +42,7 @@ class Decode:
         self.tokens = array("i", goal.prompt)
         self.guess: Sequence[int] = ()
         self._goal = goal
-        self._sampler = sampler
+        self.sampler = sampler
         self._limit = goal.limit(context_length)
         self._transcript = goal.new_transcript()
         self._constraint = goal.new_constraint() if goal.new_constraint else None
@@ -66,19 +66,19 @@ class Decode:
         """Itself, or a new one if that context moves its limit."""
         if self._goal.limit(context_length) == self._limit:
             return self
-        return Decode(self._goal, self._sampler, context_length)
+        return Decode(self._goal, self.sampler, context_length)
 
     def ask(self, end: int, draft: Sequence[int]) -> Ask:
         """Scores for known tokens; then, at the end of them, a sample before and after each draft token."""
         readouts = self._scorer.readouts(end)
         if end < len(self.tokens) or self._ending:
-            return Ask(readouts, (), self._sampler)
+            return Ask(readouts)
         masks = self._constraint.masks(draft) if self._constraint else [None] * (len(draft) + 1)
         readouts += [
             Readout(position, None, self._goal.params.logprobs, mask, self._banned(position))
             for position, mask in enumerate(masks, end - 1)
         ]
-        return Ask(readouts, draft[: len(masks) - 1], self._sampler)
+        return Ask(readouts, draft[: len(masks) - 1])
 
     def accept(self, ask: Ask, readings: Sequence[Reading]) -> int:
         """Takes samples up to the first that differs from the draft. Returns how many agreed with it."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cism_core.api.errors import CismError, GenerationError
 from cism_core.api.outputs import FinishReason
 from cism_core.api.params import SamplingParams
-from cism_core.spec.chunks import Reading, Readout
+from cism_core.spec.chunks import Reading, Readout, Sampler
 from cism_core.tasks.scorer import NOT_FINITE, Scorer
 from cism_core.tasks.task import Ask, Report
 
@@ -20,6 +20,7 @@ class Score:
 
     draft_room = 0
     guess = ()
+    sampler = Sampler()
 
     def __init__(
         self,

@@ -16,7 +16,6 @@ class Ask(msgspec.Struct):
 
     readouts: Sequence[Readout]
     draft: Sequence[int] = ()  # tokens to check after the known ones
-    sampler: Sampler = Sampler()
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -40,6 +39,7 @@ class Task(Protocol):
 
     index: int  # which of its request's choices it is
     tokens: "array[int]"  # those that are certain; it only ever appends
+    sampler: Sampler
 
     @property
     def reusable(self) -> int:

@@ -35,7 +35,7 @@ class ChatOptions(msgspec.Struct, frozen=True):
 _OPTIONS = (
     declared_options(ChatOptions())
     | REAL_LOAD_OPTIONS
-    | serve_options("context_length", "chat_template", "spec_k")
+    | serve_options("context_length", "chat_template", "spec_k", "draft_model")
 )
 
 

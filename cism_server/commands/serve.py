@@ -164,6 +164,8 @@ def _describe(model: ServedModel) -> None:
         f"context {info.context_length:,} tokens, "
         f"KV capacity {kv_tokens:,} tokens ({kv_tokens * info.kv_bytes_per_token / 2**20:,.0f} MB)"
     )
+    if info.draft_model:
+        log.info("%s drafts for it", info.draft_model)
     for notice in info.notices:
         log.warning(notice)
 

@@ -60,8 +60,10 @@ def loaded_with(engine: Engine) -> LoadOptions:
 def find_recipe(name: str | None, registry: Registry, settings: Settings) -> Recipe:
     """What a client means by `name`: a loaded model as it is now, or a new one with the server's options."""
     if name is not None and name not in registry.models:
-        # --revision belongs to the models on the command line.
-        return Recipe.of(_find_source(name, settings.model_dir), settings, name).changed(revision=None)
+        # --revision and --draft-model belong to the models on the command line.
+        options = msgspec.structs.replace(settings.engine_options, draft_model=None)
+        source = _find_source(name, settings.model_dir)
+        return Recipe(name, source, settings.load_options, options).changed(revision=None)
     model = registry.get(name)
     recipe = Recipe(model.name, model.engine.source, loaded_with(model.engine), model.engine.options)
     return recipe.changed(local_files_only=settings.load_options.local_files_only)

@@ -5,7 +5,7 @@ from array import array
 import pytest
 
 from cism_core.speculation.lookup import PromptLookup
-from cism_core.speculation.worth import lengths_worth_checking
+from cism_core.speculation.worth import best_bargain
 
 
 @pytest.mark.parametrize(
@@ -32,17 +32,22 @@ def test_a_long_prompt_costs_no_more_memory_than_its_tokens():
     assert kept < 1.1 * tokens.itemsize * len(tokens)
 
 
+def tiled(rows):
+    """A machine on which rows are cheap within a tile of eight."""
+    return 1 + (rows - 1) * 0.06 + (rows - 1) // 8 * 0.35
+
+
 @pytest.mark.parametrize(
     ("chances", "lengths"),
     [
         ([[0.3, 0.1, 0.07]], [2]),
         ([[0.9, 0.8], [0.1], []], [2, 0, 0]),
-        ([[0.99] * 16] * 7 + [[]], [0] * 8),  # the last stream would pay for a tile and gain nothing
+        ([[0.99] * 16] + [[]] * 7, [0] * 8),  # seven streams would pay for a tile and gain nothing
         ([[0.99]] * 8, [1] * 8),
     ],
 )
 def test_the_likeliest_tokens_are_checked_while_they_pay(chances, lengths):
-    assert lengths_worth_checking(chances, rows=len(chances)) == lengths
+    assert best_bargain(chances, len(chances), tiled).lengths == lengths
 
 
 def replay(prompt, output, step_rows):
@@ -52,7 +57,7 @@ def replay(prompt, output, step_rows):
     while len(tokens) < len(whole):
         room = min(16, len(whole) - len(tokens) - 1)
         draft = lookup.draft(
-            lengths_worth_checking([lookup.chances(room)], step_rows)[0] if step_rows else room
+            best_bargain([lookup.chances(room)], step_rows, tiled).lengths[0] if step_rows else room
         )
         for guess in [*draft, None]:
             tokens.append(whole[len(tokens)])

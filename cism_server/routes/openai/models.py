@@ -29,6 +29,7 @@ class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
     random_weights: bool
     page_lock_bytes: int
     keep_warm: float
+    draft_model: str | None
 
 
 class ModelList(msgspec.Struct, tag_field="object", tag="list"):

@@ -47,6 +47,17 @@ def test_chat_survives_a_full_context_and_prints_no_control_characters(monkeypat
     assert out == "".join(character for character in raw if character not in controls) + "\n"
 
 
+def test_chat_takes_a_draft_model_and_refuses_one_with_another_vocabulary(monkeypatch, capsys, tiny_model):
+    model, options = tiny_model("llama"), ("--max-tokens", "20", "--spec-k", "3")
+    replies = []
+    for drafting in ((), ("--draft-model", model)):
+        assert chat(monkeypatch, ["Hello"], model, *options, *drafting) == 0
+        replies.append(capsys.readouterr().out)
+    assert replies[0] == replies[1] != "\n"
+    assert chat(monkeypatch, [], model, "--draft-model", tiny_model("llama2")) == 1
+    assert "another vocabulary" in capsys.readouterr().err
+
+
 def test_chat_refuses_a_model_without_a_template_at_once(monkeypatch, capsys, tiny_model):
     assert chat(monkeypatch, [], tiny_model("gpt2")) == 1
     assert "--chat-template" in capsys.readouterr().err

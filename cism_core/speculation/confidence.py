@@ -1,0 +1,30 @@
+"""Turns a draft model's probability for its token into the chance that the served model agrees."""
+
+import math
+
+LEVELS = 10
+PRIOR_WEIGHT = 4  # outcomes that the first guess counts as
+MEMORY = 200  # outcomes
+
+
+class Confidence:
+    """Learnt from outcomes, for each tenth of the range of probabilities."""
+
+    def __init__(self) -> None:
+        # A small model is right more often than it thinks: the large one shares many of its doubts.
+        self._chances = [math.sqrt((level + 0.5) / LEVELS) for level in range(LEVELS)]
+        self._counts = [PRIOR_WEIGHT] * LEVELS
+
+    def chance(self, probability: float) -> float:
+        """The chance that a token with that probability is right."""
+        return self._chances[_level(probability)]
+
+    def learn(self, probability: float, right: bool) -> None:
+        """Takes the outcome for a token with that probability."""
+        level = _level(probability)
+        self._counts[level] = min(self._counts[level] + 1, MEMORY)
+        self._chances[level] += (right - self._chances[level]) / self._counts[level]
+
+
+def _level(probability: float) -> int:
+    return min(int(probability * LEVELS), LEVELS - 1)

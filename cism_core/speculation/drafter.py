@@ -1,0 +1,152 @@
+"""Drafts with a small model, which follows the served model's sequences in a cache of its own."""
+
+import math
+import time
+from array import array
+from collections.abc import Sequence
+
+import msgspec
+
+from cism_core.cache.manager import CacheManager, Lease
+from cism_core.runtime.model import Model
+from cism_core.scheduling.sequence import SequenceState
+from cism_core.spec.chunks import Chunk, Reading, Readout, Sampler
+from cism_core.speculation.confidence import Confidence
+from cism_core.speculation.costs import StepCosts
+from cism_core.speculation.draft_model import DraftModel
+
+FIRST_HIT_RATE = 0.8  # hopeful, so that every sequence gives the drafter a try
+HIT_RATE_MEMORY = 24  # outcomes
+
+
+class Follower:
+    """The drafter's side of one sequence.
+
+    `lease.tokens` are certain. `draft` continues them, and the drafter's cache holds all of it but its
+    last token, beyond what `lease.computed` counts.
+    """
+
+    def __init__(self, sequence: SequenceState, sampler: Sampler, confidence: Confidence) -> None:
+        self.sequence = sequence
+        self.sampler = sampler
+        self.confidence = confidence
+        self.lease = Lease(array("i"), sequence.salt)
+        self.draft: list[int] = []
+        self.probabilities: list[float] = []  # the drafter's own, for each token of `draft`
+        self.chances: list[float] = []  # that each token is kept, along with all before it
+        self.hit_rate = FIRST_HIT_RATE  # how often its tokens have been right lately
+
+    @property
+    def behind(self) -> int:
+        """How many tokens the drafter must read before it can draft."""
+        return len(self.lease.tokens) - self.lease.computed
+
+    @property
+    def next_chance(self) -> float:
+        """The chance that one more token would be kept, as far as is known before it is drafted."""
+        return (self.chances[-1] if self.chances else 1) * self.hit_rate
+
+
+class Drafter:
+    """Runs the draft model. Nothing that it does can change an output: its tokens are only ever checked."""
+
+    def __init__(self, draft_model: DraftModel, served: Model, num_blocks: int) -> None:
+        self.costs = StepCosts()
+        self._model = draft_model.model
+        self._token_count = draft_model.token_count
+        self._model.allocate_kv(num_blocks)
+        self._cache = CacheManager(num_blocks)
+        self._served = served
+        self._followers: dict[SequenceState, Follower] = {}
+        self._confidence = {True: Confidence(), False: Confidence()}  # by whether the request is greedy
+
+    def follow(self, sequence: SequenceState, sampler: Sampler) -> Follower:
+        """The sequence's follower, which has learnt from what came of its last draft, and has none now."""
+        if sequence not in self._followers:
+            biases = [(token, bias) for token, bias in sampler.logit_bias if token < self._token_count]
+            greedy = msgspec.structs.replace(sampler, temperature=0.0, logit_bias=biases)
+            self._followers[sequence] = Follower(sequence, greedy, self._confidence[not sampler.temperature])
+        follower = self._followers[sequence]
+        lease = follower.lease
+        new = sequence.tokens[len(lease.tokens) :]
+        lease.tokens.extend(token if token < self._token_count else 0 for token in new)
+        right = self._learn(follower, new)
+        # The last token is always left to read, since reading it is what gives the next.
+        cached = min(right, len(follower.draft) - 1, follower.behind - 1)
+        if cached > 0:
+            self._cache.commit(lease, lease.computed + cached)
+        elif follower.draft and not follower.behind:  # the step that it drafted for gave no token
+            self._cache.release(lease)
+        follower.draft, follower.probabilities, follower.chances = [], [], []
+        return follower
+
+    def forget(self, sequence: SequenceState, keep: bool) -> None:
+        """Frees a sequence's share of the drafter's cache."""
+        if follower := self._followers.pop(sequence, None):
+            self._cache.release(follower.lease, keep=keep)
+
+    def catch_up(self, follower: Follower, most: int) -> int:
+        """Takes what the cache has, and reads up to `most` more, short of the last. Returns how many."""
+        lease, last = follower.lease, len(follower.lease.tokens) - 1
+        match = self._cache.match(lease, last)
+        if match.length > lease.computed:
+            self._cache.release(lease)
+            self._cache.resume(lease, self._cache.match(lease, last))
+        start, end = lease.computed, min(last, lease.computed + most)
+        if start >= end or not self._has_room(lease, end):
+            return 0
+        self._run([Chunk(lease.tokens, start, end, lease.block_table)])
+        self._cache.commit(lease, end)
+        return end - start
+
+    def extend(self, followers: Sequence[Follower]) -> list[Follower]:
+        """Adds a token to each draft, in one step of the draft model. Returns those that got one."""
+        chunks = {}
+        for follower in followers:
+            lease = follower.lease
+            tokens = lease.tokens + array("i", follower.draft)
+            start, end = len(tokens) - 1 if follower.draft else lease.computed, len(tokens)
+            if self._has_room(lease, end):
+                readouts = [Readout(end - 1, top_logprobs=0)]
+                chunks[follower] = Chunk(tokens, start, end, lease.block_table, readouts, follower.sampler)
+        if not chunks:
+            return []
+
+        began = time.perf_counter()
+        results = self._run(list(chunks.values()))
+        rows = sum(chunk.end - chunk.start for chunk in chunks.values())
+        self.costs.observe(len(chunks), rows, time.perf_counter() - began)
+
+        extended = []
+        for follower, (reading,) in zip(chunks, results, strict=True):
+            if (
+                reading.token is not None
+                and reading.logprob is not None
+                and reading.token < self._token_count
+            ):
+                self._cache.commit(follower.lease, len(follower.lease.tokens))
+                probability = math.exp(reading.logprob)
+                reached = follower.chances[-1] if follower.chances else 1
+                follower.draft.append(reading.token)
+                follower.probabilities.append(probability)
+                follower.chances.append(reached * follower.confidence.chance(probability))
+                extended.append(follower)
+        return extended
+
+    def _has_room(self, lease: Lease, length: int) -> bool:
+        return length <= self._model.architecture.max_context and self._cache.reserve(lease, length) == length
+
+    def _run(self, chunks: list[Chunk]) -> list[list[Reading]]:
+        if self._model.threads != self._served.threads:
+            self._model.threads = self._served.threads
+        return self._model.run(chunks)
+
+    def _learn(self, follower: Follower, actual: Sequence[int]) -> int:
+        """Compares a draft, checked or not, with the tokens that came. Returns how many were right."""
+        outcomes = zip(follower.draft, follower.probabilities, actual, strict=False)
+        for count, (drafted, probability, token) in enumerate(outcomes):
+            follower.confidence.learn(probability, drafted == token)
+            follower.hit_rate += ((drafted == token) - follower.hit_rate) / HIT_RATE_MEMORY
+            if drafted != token:
+                return count
+        return min(len(follower.draft), len(actual))
