@@ -13,7 +13,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 class Config(msgspec.Struct, kw_only=True):
-    """Defaults are those of transformers. A family states where its own differ."""
+    """Defaults are those of transformers. A family states where its own differ, and which fields it reads."""
 
     model_type: str
     vocab_size: Size
@@ -33,14 +33,14 @@ class Config(msgspec.Struct, kw_only=True):
     rope_theta: Positive = 10_000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
-    partial_rotary_factor: Positive = 1.0
-    original_max_position_embeddings: Size | None = None
+    # Only some rope types read these two, so `rope` checks them.
+    partial_rotary_factor: Any = None
+    original_max_position_embeddings: Any = None
 
     layer_types: list[str] | None = None
     sliding_window: Size | None = None
     use_sliding_window: bool = False
 
-    # Each of the rest is read by one family alone.
     max_window_layers: int = 28
     no_rope_layers: list[int] | None = None
     no_rope_layer_interval: Size = 4
@@ -59,6 +59,14 @@ class Config(msgspec.Struct, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
+# What transformers reads of any model's config.
+COMMON_FIELDS = frozenset(
+    {
+        *("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
+        *("max_position_embeddings", "tie_word_embeddings", "is_causal", "per_layer_config"),
+        *("quantization_config", "quantization"),
+    }
+)
 # Options that change the maths in a way that the forward pass lacks, and the value that does not.
 _NEUTRAL: dict[str, object] = {
     "add_cross_attention": False,
@@ -76,7 +84,7 @@ _RECURRENT = ("mamba", "surjo", "fwkv", "rwkv", "recurrent", "linear_attention")
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
-    """Refuses, whatever the family, what the forward pass would otherwise get wrong."""
+    """Refuses what the forward pass would otherwise get wrong, among the fields that a model reads."""
     if fields.get("quantization_config") or fields.get("quantization"):
         raise ModelError(f"it is already quantised; {USE_THE_ORIGINAL}")
     kinds = f"{fields.get('model_type')} {fields.get('layer_types')} {fields.get('layers_block_type')}"
@@ -88,9 +96,13 @@ def refuse_unsupported(fields: dict[str, Any]) -> None:
             )
     if any(fields.get(name) for name in _EXPERT_COUNTS):
         raise ModelError("it is a mixture of experts, which CISM does not run; choose a dense model")
-    for name, neutral in _NEUTRAL.items():
-        if fields.get(name) not in (None, neutral):
-            raise unsupported(name, fields[name])
+    if options := unimplemented_options(fields):
+        raise unsupported(options[0], fields[options[0]])
+
+
+def unimplemented_options(fields: dict[str, Any]) -> list[str]:
+    """The names of the options among `fields` that ask for maths which the forward pass lacks."""
+    return [name for name, neutral in _NEUTRAL.items() if fields.get(name) not in (None, neutral)]
 
 
 def unsupported(option: str, value: object, known: object = None) -> ModelError:

@@ -6,7 +6,13 @@ import msgspec
 
 from cism_core.api.errors import ModelError
 from cism_core.loading import rope
-from cism_core.loading.config import Config, refuse_unsupported, unsupported
+from cism_core.loading.config import (
+    COMMON_FIELDS,
+    Config,
+    refuse_unsupported,
+    unimplemented_options,
+    unsupported,
+)
 from cism_core.loading.families import FAMILIES, Family
 from cism_core.loading.files import convert, read_json
 from cism_core.spec.architecture import Architecture
@@ -32,14 +38,17 @@ class Description(msgspec.Struct, frozen=True):
 
 def describe(folder: Path) -> Description:
     """Reads a folder's config.json, and refuses what the forward pass cannot run."""
-    fields = read_json(folder / "config.json")
-    model_type = fields.get("model_type")
-    if isinstance(fields.get("text_config"), dict):
-        fields = fields | fields["text_config"] | {"model_type": model_type}
-    refuse_unsupported(fields)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    stated = read_json(folder / "config.json")
+    model_type = stated.get("model_type")
+    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if isinstance(stated.get("text_config"), dict) and (family is None or "text_config" in family.reads):
+        stated = stated | stated["text_config"] | {"model_type": model_type}
+    if family is None:
+        refuse_unsupported(stated)  # for a more telling reason, if there is one
         raise ModelError(f"its model_type is {model_type!r}; choose one of {', '.join(sorted(FAMILIES))}")
-    family = FAMILIES[model_type]
+    read = COMMON_FIELDS | family.reads | family.renames.keys()
+    fields = {name: value for name, value in stated.items() if name in read}
+    refuse_unsupported(fields)
     fields = {**family.defaults, **fields}
     fields |= {ours: fields[theirs] for theirs, ours in family.renames.items() if theirs in fields}
     config = convert(fields, Config, "config.json")
@@ -53,11 +62,15 @@ def describe(folder: Path) -> Description:
             f"Its {settings.rope_type} rope changes with the length past {context:,} tokens, which would "
             "break prefix reuse, so the context ends there."
         )
-    if "auto_map" in fields:
+    if "auto_map" in stated:
         notices.append(f"It comes with code of its own, which is never run: it is served as {model_type}.")
+    for option in unimplemented_options(stated):
+        notices.append(
+            f"Its config.json sets {option}, which {model_type} models ignore, as in transformers."
+        )
 
     architecture = Architecture(
-        model_type=model_type,
+        model_type=config.model_type,
         vocab_size=config.vocab_size,
         max_context=context,
         hidden_size=config.hidden_size,

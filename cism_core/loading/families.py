@@ -31,6 +31,19 @@ _LLAMA_TENSORS = {
     "down": "layers.{}.mlp.down_proj",
 }
 _HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
+# Config fields beyond `COMMON_FIELDS`.
+_LLAMA_LIKE = frozenset(
+    {
+        *("intermediate_size", "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "rope_theta"),
+        *("rope_scaling", "rope_parameters", "partial_rotary_factor", "original_max_position_embeddings"),
+    }
+)
+_BIASES = frozenset({"attention_bias", "mlp_bias"})
+_WINDOWS = frozenset({"sliding_window", "layer_types"})
+_QWEN_WINDOWS = _WINDOWS | {"use_sliding_window", "max_window_layers"}
+_MULTIPLIERS = frozenset(
+    {"attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"}
+)
 _QKV = ("query", "key", "value")
 
 
@@ -116,7 +129,8 @@ def _granite_scales(config: Config) -> dict[str, float]:
 class Family(msgspec.Struct, frozen=True, kw_only=True):
     """How a `model_type` differs from Llama. It has the optional parts whose tensors it names."""
 
-    renames: Mapping[str, str] = {}  # config fields: their name to Llama's
+    reads: frozenset[str] = _LLAMA_LIKE | _BIASES  # config fields; it ignores others, as transformers does
+    renames: Mapping[str, str] = {}  # more that it reads: their name to Llama's
     defaults: Mapping[str, object] = {}  # for config fields that are left out
     layers: Callable[[Config], list[Positioning]] = _full_layers
     attention_scale: Callable[[Config], float] = lambda config: 1 / math.sqrt(config.head_size)
@@ -130,6 +144,16 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _GEMMA = Family(
+    reads=_LLAMA_LIKE
+    | _WINDOWS
+    | {
+        "text_config",
+        "attention_bias",
+        "query_pre_attn_scalar",
+        "rope_local_base_freq",
+        "sliding_window_pattern",
+    }
+    | {"attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"},
     renames={"hidden_activation": "hidden_act"},
     defaults={
         "vocab_size": 262_208,
@@ -154,16 +178,25 @@ _GEMMA = Family(
     },
     norm_offset=1.0,
 )
-_GRANITE = Family(attention_scale=lambda config: config.attention_multiplier, scales=_granite_scales)
+_GRANITE = Family(
+    reads=_LLAMA_LIKE | _BIASES | _MULTIPLIERS,
+    attention_scale=lambda config: config.attention_multiplier,
+    scales=_granite_scales,
+)
 _QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(
+        reads=_LLAMA_LIKE | _WINDOWS,
         defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
         layers=_sliding_layers,
     ),
     "smollm3": Family(
+        reads=_LLAMA_LIKE
+        | _BIASES
+        | _WINDOWS
+        | {"use_sliding_window", "no_rope_layers", "no_rope_layer_interval"},
         defaults={
             "max_position_embeddings": 32_768,
             "num_key_value_heads": 4,
@@ -172,13 +205,19 @@ FAMILIES = {
         },
         layers=_smollm3_layers,
     ),
-    "qwen2": Family(defaults=_QWEN_DEFAULTS, layers=_qwen_layers, biases=_QKV),
+    "qwen2": Family(
+        reads=_LLAMA_LIKE | _QWEN_WINDOWS, defaults=_QWEN_DEFAULTS, layers=_qwen_layers, biases=_QKV
+    ),
     "qwen3": Family(
-        defaults=_QWEN_DEFAULTS | {"head_dim": 128}, layers=_qwen_layers, tensors=_LLAMA_TENSORS | _HEAD_NORMS
+        reads=_LLAMA_LIKE | _QWEN_WINDOWS | {"attention_bias"},
+        defaults=_QWEN_DEFAULTS | {"head_dim": 128},
+        layers=_qwen_layers,
+        tensors=_LLAMA_TENSORS | _HEAD_NORMS,
     ),
     "gemma3_text": _GEMMA,
     "gemma3": _GEMMA,  # the text half of the models that also see
     "phi3": Family(
+        reads=_LLAMA_LIKE | {"sliding_window"},
         defaults={
             "max_position_embeddings": 4096,
             "rms_norm_eps": 1e-5,
@@ -192,6 +231,15 @@ FAMILIES = {
     "granite": _GRANITE,
     "granitemoehybrid": replace(
         _GRANITE,
+        reads=_LLAMA_LIKE
+        | _MULTIPLIERS
+        | {
+            "attention_bias",
+            "position_embedding_type",
+            "num_local_experts",
+            "layer_types",
+            "layers_block_type",
+        },
         renames={"shared_intermediate_size": "intermediate_size"},
         defaults={"shared_intermediate_size": 1024},
         layers=_granite4_layers,
@@ -200,6 +248,7 @@ FAMILIES = {
         | {"down": "layers.{}.shared_mlp.output_linear"},
     ),
     "gpt2": Family(
+        reads=frozenset({"add_cross_attention", "scale_attn_by_inverse_layer_idx", "scale_attn_weights"}),
         renames={
             "n_embd": "hidden_size",
             "n_inner": "intermediate_size",

@@ -48,14 +48,16 @@ def read_settings(config: Config, stated: dict[str, Any] | None = None) -> RopeS
 
     fields = {
         "rope_theta": config.rope_theta,
-        "partial_rotary_factor": config.partial_rotary_factor,
+        "partial_rotary_factor": config.partial_rotary_factor or 1.0,
         "original_max_position_embeddings": config.max_position_embeddings,
         "factor": 1.0,
         **stated,
         "rope_type": kind,
     }
-    if config.original_max_position_embeddings:
+    if config.original_max_position_embeddings and kind in ("llama3", "yarn", "longrope"):
         fields["original_max_position_embeddings"] = config.original_max_position_embeddings
+    if kind == "default" and config.model_type != "phi3":  # their plain rope turns the whole head regardless
+        fields["partial_rotary_factor"] = 1.0
     settings = convert(fields, RopeSettings, "the rope section of config.json")
     if "factor" not in stated:
         settings.factor = config.max_position_embeddings / settings.original_max_position_embeddings

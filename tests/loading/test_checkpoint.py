@@ -10,6 +10,23 @@ from tests import reference, tiny
 from tests.tiny.weights import encode_safetensors, make_tensors
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
+# transformers gives the same logits with these as without them.
+STRAY_FIELDS = {
+    "llama": {
+        **{"sliding_window": 0, "max_window_layers": None, "logits_scaling": 0, "position_embedding_type": 1},
+        **{"rope_interleaved": True, "final_logit_softcapping": 30.0, "num_local_experts": 8},
+        **{"partial_rotary_factor": 0.5, "original_max_position_embeddings": -1},
+    },
+    "mistral": {"attention_bias": True, "use_sliding_window": None, "partial_rotary_factor": None},
+    "smollm3": {"max_window_layers": "all", "scale_attn_weights": False},
+    "qwen2": {"attention_bias": True, "mlp_bias": True, "no_rope_layers": 2},
+    "qwen3": {"mlp_bias": True, "query_pre_attn_scalar": None, "num_experts": 4},
+    "gemma3": {"hidden_act": None, "mlp_bias": True, "embedding_multiplier": None},
+    "phi3": {"attention_bias": True, "layer_types": ["full_attention"] * 2},
+    "granite3": {"sliding_window": -1, "attn_logit_softcapping": 50.0},
+    "granite4": {"mlp_bias": True, "rope_local_base_freq": None},
+    "gpt2": {"intermediate_size": 7, "head_dim": 5, "num_key_value_heads": 2, "rope_theta": None},
+}
 
 
 @pytest.fixture
@@ -95,6 +112,19 @@ def test_a_config_that_transformers_has_saved_again_means_the_same(tmp_path, nam
     tiny.write_json(tmp_path / "config.json", reference.load("configs")[name])
     after = open_checkpoint(tmp_path)
     assert (after.architecture, after.tensors) == (before.architecture, before.tensors)
+
+
+@pytest.mark.parametrize(("name", "stray"), STRAY_FIELDS.items())
+def test_fields_that_the_family_does_not_read_change_nothing(tmp_path, name, stray):
+    before = open_checkpoint(tiny.build(name, tmp_path))
+    edit(tmp_path / "config.json", **stray)
+    after = open_checkpoint(tmp_path)
+    assert (after.architecture, after.tensors) == (before.architecture, before.tensors)
+
+
+def test_an_ignored_option_that_would_change_the_maths_is_named(folder):
+    edit(folder / "config.json", final_logit_softcapping=30.0)
+    assert "final_logit_softcapping, which llama models ignore" in open_checkpoint(folder).notices[0]
 
 
 def test_the_old_and_new_rope_layouts_agree(tmp_path):
@@ -212,9 +242,12 @@ def test_a_models_own_code_is_never_run(folder):
         ({"rope_scaling": {"type": "linear"}}, "without a factor"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "16 values"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "yarn"}}, "partial_rotary_factor"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 8}, "mixture of experts"),
+        ({"model_type": "mistral", "sliding_window": -1}, "sliding_window"),
         ({"hidden_act": "relu"}, "'relu'"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "each of 2 layers"),
