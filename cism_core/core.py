@@ -11,6 +11,7 @@ from cism_core.api.errors import CismError, ContextLengthError, QueueTimeoutErro
 from cism_core.api.options import EngineOptions
 from cism_core.api.outputs import FinishReason, Stats, Usage
 from cism_core.cache.manager import CacheManager
+from cism_core.host.fork import held_across_fork
 from cism_core.host.signals import interrupts_deferred
 from cism_core.request import Output, Request
 from cism_core.runtime.model import Model
@@ -58,7 +59,7 @@ class Core:
     def __init__(self, model: Model, parts: Parts) -> None:
         self.parts = parts
         self._model = model
-        self._lock = threading.Lock()  # over all state; never held while a step runs
+        self._lock = held_across_fork(threading.Lock(), "state")  # over all state; not held while a step runs
         self._step: Step | None = None
         self._closed = False
         self._open: dict[Request, _Open] = {}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cism_core.api.errors import GenerationError
+from cism_core.host.fork import held_across_fork
 from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Slot
 from cism_core.scheduling.sequence import SequenceState
@@ -29,7 +30,7 @@ class Step:
     slots: list[Slot]
     computed: dict[SequenceState, int] = field(default_factory=dict)  # how many of its tokens now are
     seconds: float | None = None  # None until it has run
-    running: threading.Lock = field(default_factory=threading.Lock)
+    running: threading.Lock = field(default_factory=lambda: held_across_fork(threading.Lock(), "step"))
     tasks: list[Task] = field(default_factory=list)  # one for each slot, as is the next
     openings: list[Opening] = field(default_factory=list)
     proposed: dict[SequenceState, int] = field(default_factory=dict)  # draft tokens from the proposer

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from cism_core.api.errors import ModelError, SettingError
 from cism_core.api.options import MAX_THREADS, Progress
 from cism_core.host import machine
+from cism_core.host.fork import held_across_fork
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.loading.identity import spell_architecture
 from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
@@ -83,7 +84,8 @@ class Model:
         )
         self.fingerprint = "fp_" + hashlib.sha256(facts.encode()).hexdigest()[:16]
         self._threads = threads
-        self._lock = threading.RLock()  # re-entrant, so that a signal's handler may close the model
+        # Re-entrant, so that a signal's handler may close the model.
+        self._lock = held_across_fork(threading.RLock(), "model")
         self._memory = weights.memory
         self._transformer: Transformer | None = Transformer(
             self.architecture,
