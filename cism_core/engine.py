@@ -23,6 +23,7 @@ from cism_core.host.signals import interrupts_deferred
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.preparation import Preparer, Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
+from cism_core.runtime.fingerprint import engine_fingerprint
 from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
@@ -147,7 +148,7 @@ class Engine:
             quantization=model.quantization,
             kernel=model.kernel,
             threads=model.threads,
-            fingerprint=model.fingerprint,
+            fingerprint=self._fingerprint,
             weight_bytes=model.weight_bytes,
             weight_mb=round(model.weight_bytes / 2**20, 1),
             kv_bytes_per_token=model.kv_bytes_per_token,
@@ -163,6 +164,10 @@ class Engine:
     def stats(self) -> Stats:
         """The batch and the cache now, and totals since the engine was loaded or configured."""
         return self._core.stats()
+
+    def files_changed(self) -> bool:
+        """Whether the model's files have changed on disk since they were loaded. It reads none of them."""
+        return self._checkpoint.files_changed()
 
     # Text
 
@@ -357,7 +362,8 @@ class Engine:
 
     def _set_up(self, options: EngineOptions) -> Parts:
         checkpoint, architecture = self._checkpoint, self._checkpoint.architecture
-        template = ChatTemplate(options.chat_template or checkpoint.chat_template, self.tokenizer)
+        template_source = options.chat_template or checkpoint.chat_template
+        template = ChatTemplate(template_source, self.tokenizer)
         wanted = options.context_length or architecture.max_context
         if wanted > architecture.max_context:
             raise SettingError(f"context_length must be at most the model's {architecture.max_context}.")
@@ -372,6 +378,7 @@ class Engine:
 
         self.options, self._template, self._draft = options, template, draft
         self.context_length = min(wanted, num_blocks * BLOCK_SIZE)
+        self._fingerprint = engine_fingerprint(self.model, checkpoint, template_source)
         self._notices = checkpoint.notices
         if self.context_length < wanted:
             self._notices += (

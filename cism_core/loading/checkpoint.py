@@ -10,9 +10,9 @@ from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.loading import safetensors, text_files
 from cism_core.loading.description import describe
-from cism_core.loading.folder import check_listing
+from cism_core.loading.folder import OPTIONAL_FILES, REQUIRED_FILES, check_listing
 from cism_core.loading.hub import find_snapshot
-from cism_core.loading.identity import checkpoint_identity
+from cism_core.loading.identity import FileVersion, checkpoint_identity, file_version
 from cism_core.loading.tensors import balance_head, random_tensors, stored_tensors
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.tensors import Tensors
@@ -35,6 +35,14 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # empty unless the model asks for sampling
     notices: tuple[str, ...]  # what to tell the user at start-up
+    tokenizer_digest: str = ""  # of its contents alone, unlike `identity`
+    file_versions: dict[str, FileVersion] = {}  # of each file that was read, or would have been if it existed
+
+    def files_changed(self) -> bool:
+        """Whether a file has been changed, added or removed since it was opened. Reads none of them."""
+        return any(
+            file_version(self.folder / name) != version for name, version in self.file_versions.items()
+        )
 
 
 def open_checkpoint(
@@ -52,9 +60,10 @@ def open_checkpoint(
     folder = Path(os.path.abspath(os.path.expanduser(model)))
     local = isinstance(model, Path) or (model != "" and os.path.exists(folder))
     model_id = folder.name if local else str(model)
+    notices: tuple[str, ...] = ()
     try:
         if not local:
-            folder = find_snapshot(
+            folder, notices = find_snapshot(
                 model_id,
                 revision,
                 weights=not random_weights,
@@ -66,17 +75,27 @@ def open_checkpoint(
             raise ModelError("it is not a folder; name the folder that holds config.json and the weights")
         elif revision:
             raise ModelError("it is a folder, which has no revisions; leave out --revision")
-        return _open_folder(model_id, folder, random_weights)
+        return _open_folder(model_id, folder, random_weights, notices)
     except ModelError as error:
         raise ModelError(f"Cannot load {model_id!r}: {error}.") from None
     except OSError as error:
         raise ModelError(f"Cannot load {model_id!r}: {error.strerror}.") from None
 
 
-def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoint:
+def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tuple[str, ...]) -> Checkpoint:
     check_listing(os.listdir(folder), weights=not random_weights)
+    # Noted before the files are read, so that a change while they are read is seen later too.
+    weight_files = [] if random_weights else safetensors.weight_files(folder)
+    watched = (
+        *REQUIRED_FILES,
+        *OPTIONAL_FILES,
+        *weight_files,
+        *([safetensors.SINGLE_FILE] if weight_files else []),
+    )
+    file_versions = {name: file_version(folder / name) for name in watched}
+
     description = describe(folder)
-    notices = description.notices
+    notices = description.notices + notices
     if random_weights:
         tensors = random_tensors(description)
         notices += ("Its weights are random: speed and memory are real, and the text is noise.",)
@@ -96,14 +115,15 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoin
         )
     bos_id, eos_ids = text_files.read_ends(folder, tokenizer, token_count)
 
-    files = ["tokenizer.json", *(() if random_weights else safetensors.weight_files(folder))]
     return Checkpoint(
         model_id=model_id,
         folder=folder,
         architecture=architecture,
         tensors=tensors,
         random_weights=random_weights,
-        identity=checkpoint_identity(architecture, [folder / name for name in files]),
+        identity=checkpoint_identity(
+            architecture, [file_versions[name] for name in ("tokenizer.json", *weight_files)]
+        ),
         tokenizer=tokenizer,
         token_count=token_count,
         chat_template=text_files.read_chat_template(folder),
@@ -111,4 +131,6 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool) -> Checkpoin
         eos_ids=eos_ids,
         sampling_defaults=text_files.read_sampling_defaults(folder),
         notices=notices,
+        tokenizer_digest=text_files.digest_tokenizer(folder),
+        file_versions=file_versions,
     )

@@ -6,12 +6,12 @@ from cism_core.api.errors import ModelError
 from cism_core.loading.safetensors import INDEX_FILE, SINGLE_FILE
 
 REQUIRED_FILES = ("config.json", "tokenizer.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *TEMPLATE_FILES,
     INDEX_FILE,
 )
 USE_THE_ORIGINAL = "name the safetensors original instead, which CISM quantises itself"

@@ -1,15 +1,27 @@
-"""Finds a Hugging Face model in the local cache, or downloads the files that it needs."""
+"""Finds a Hugging Face model in the local cache, or downloads the files that it needs.
+
+huggingface_hub is imported only where it is used: a folder needs none of it, and a warm start only its cache.
+"""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
-from cism_core.loading.folder import REQUIRED_FILES
+from cism_core.loading.folder import REQUIRED_FILES, TEMPLATE_FILES
 from cism_core.loading.safetensors import weight_files
+from cism_core.loading.text_files import read_chat_template
 
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class Snapshot(NamedTuple):
+    """One commit of a model, in the cache."""
+
+    folder: Path  # named after the commit
+    notices: tuple[str, ...] = ()
 
 
 def find_snapshot(
@@ -20,9 +32,8 @@ def find_snapshot(
     local_files_only: bool,
     check: Callable[[Path], object],
     progress: Progress | None,
-) -> Path:
-    """The folder that holds the model. `check` may refuse it before its weights are downloaded."""
-    # This module is light. The rest of the library takes longer to import than a warm start may.
+) -> Snapshot:
+    """Finds the model, and fetches what the cache lacks. `check` may refuse it ahead of its weights."""
     from huggingface_hub import constants
 
     if not _REPOSITORY_ID.fullmatch(repository):
@@ -30,17 +41,74 @@ def find_snapshot(
     revision = revision or "main"
     if not revision.isprintable() or revision.startswith("/") or ".." in revision:
         raise ModelError(f"{revision!r} is not a revision; give a branch, a tag or a commit")
-
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-    reference = cache / "refs" / revision
-    folder = cache / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    needed = [*REQUIRED_FILES, *(weight_files(folder) if weights else ())]
-    if all((folder / name).is_file() for name in needed):
-        return folder
+    offline = None
     if local_files_only or constants.HF_HUB_OFFLINE:
-        setting = "--local-files-only" if local_files_only else "HF_HUB_OFFLINE"
-        raise ModelError(f"it is neither a folder nor in the cache, and {setting} forbids downloading it")
+        offline = "--local-files-only" if local_files_only else "HF_HUB_OFFLINE"
+
+    if folder := _cached_folder(repository, revision, weights):
+        return Snapshot(folder, _complete(repository, folder, offline))
+    if offline:
+        raise ModelError(f"it is neither a folder nor in the cache, and {offline} forbids downloading it")
 
     from cism_core.loading.download import download
 
-    return download(repository, revision, weights=weights, check=check, progress=progress)
+    return Snapshot(download(repository, revision, weights=weights, check=check, progress=progress))
+
+
+def _cached_folder(repository: str, revision: str, weights: bool) -> Path | None:
+    """The revision's folder, if it holds all the files without which a model cannot load."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(repository, "config.json", revision=revision)
+    except errors.HFValidationError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    needed = [*REQUIRED_FILES, *(weight_files(folder) if weights else ())]
+    return folder if all((folder / name).is_file() for name in needed) else None
+
+
+def _complete(repository: str, folder: Path, offline: str | None) -> tuple[str, ...]:
+    """Fetches the small files that another program left out. Gives a notice if that cannot be done."""
+    missing = _possibly_missing(repository, folder)
+    if not missing:
+        return ()
+    if offline:
+        reason = f"{offline} forbids downloading"
+    else:
+        from cism_core.loading.download import download_optional_files
+
+        try:
+            download_optional_files(repository, folder)
+        except ModelError as error:
+            reason = str(error)
+        else:
+            return ()
+    return (
+        f"It is loaded without {', '.join(missing)}, which the model may have and the cache does not. So its "
+        f"chat template, end tokens or sampling defaults may be missing: {reason}.",
+    )
+
+
+def _possibly_missing(repository: str, folder: Path) -> list[str]:
+    """The files that would change replies, and are neither in the cache nor known to be absent."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    wanted = ["tokenizer_config.json", "generation_config.json"]
+    if read_chat_template(folder) is None:
+        wanted += TEMPLATE_FILES
+    unknown = [
+        name for name in wanted if try_to_load_from_cache(repository, name, revision=folder.name) is None
+    ]
+    if not unknown:
+        return []
+
+    from huggingface_hub import get_cached_repo_tree
+
+    try:  # a download of the whole repository leaves its list of files
+        listing = {file.path for file in get_cached_repo_tree(repository, revision=folder.name)}
+    except errors.CachedRepoTreeNotFoundError:
+        return unknown
+    return [name for name in unknown if name in listing]

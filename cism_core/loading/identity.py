@@ -6,17 +6,17 @@ longer the names of classes. A setting that is added later appears only where it
 
 import hashlib
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.layers import Layer
 
+FileVersion = str | tuple[str, int, int] | None
 
-def checkpoint_identity(architecture: Architecture, files: Iterable[Path]) -> str:
-    """A hash that changes with the architecture, and with the contents of any of `files`."""
+
+def checkpoint_identity(architecture: Architecture, versions: list[FileVersion]) -> str:
+    """A hash that changes with the architecture, and with the version of any of its files."""
     names = sorted(architecture.tensors())  # they tell the biases, and the parts that are optional
-    versions = [file_version(path) for path in files]
     facts = f"({spell_architecture(architecture)}, {names!r}, {versions!r})"
     return hashlib.sha256(facts.encode()).hexdigest()
 
@@ -39,10 +39,13 @@ def _spell_layer(layer: Layer) -> str:
     return f"Layer(rope={rope}, window={layer.window})"
 
 
-def file_version(path: Path) -> str | tuple[str, int, int]:
-    """Something that changes with a file's contents, without reading them."""
+def file_version(path: Path) -> FileVersion:
+    """Something that changes with a file's contents, without reading them. None if it cannot be reached."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
     path = path.resolve()
     if re.fullmatch(r"[0-9a-f]{40,64}", path.name):  # the Hub's cache names a file by its hash
         return path.name
-    status = path.stat()
     return str(path), status.st_size, status.st_mtime_ns

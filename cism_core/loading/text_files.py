@@ -1,5 +1,6 @@
 """Reads what a model folder says about text: the tokenizer, the chat template, ends and defaults."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,6 +48,15 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), named, [added[n] for n in sorted(added)])
     trim_heap()  # parsing frees more memory than the tokenizer keeps
     return tokenizer
+
+
+def digest_tokenizer(folder: Path) -> str:
+    """A hash of the text of the files that `read_tokenizer` reads."""
+    digest = hashlib.sha256()
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        if (folder / name).exists():
+            digest.update(read_text(folder / name).encode())
+    return digest.hexdigest()
 
 
 def read_chat_template(folder: Path) -> str | None:

@@ -122,7 +122,7 @@ LOADER = web.AppKey("loader", Loader)
 @operator
 @describe(LoadRequest, ModelStatus, status=202)
 async def load(request: web.Request) -> web.Response:
-    """Load a model, or reload one with other settings."""
+    """Load a model, or reload one whose settings or files have changed."""
     body = await read_body(request, LoadRequest)
     service, loader = request.app[SERVICE], request.app[LOADER]
     if body.trust_remote_code:
@@ -135,7 +135,8 @@ async def load(request: web.Request) -> web.Response:
         threads=body.threads,
     )
     name = wanted.name
-    ready = wanted == present and name in service.registry.models and name not in loader.progress
+    served = service.registry.models.get(name)
+    ready = served and wanted == present and name not in loader.progress and not served.engine.files_changed()
     if not ready:
         if loader.progress:
             raise ApiError(

@@ -8,9 +8,12 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
+from cism_core.loading import download
 from tests import tiny
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -27,6 +30,7 @@ for model, options in json.loads(sys.argv[1]):
         opened = open_checkpoint(model, progress=lambda _, part: fractions.append(part), **options)
         files = sorted(path.name for path in opened.folder.iterdir())
         result = {"id": opened.model_id, "family": opened.architecture.model_type, "files": files}
+        result |= {"notices": opened.notices, "template": bool(opened.chat_template)}
     except ModelError as error:
         result = {"error": str(error)}
     print(json.dumps(result | {"fractions": fractions, "heavy": "huggingface_hub.hf_api" in sys.modules}))
@@ -35,6 +39,10 @@ for model, options in json.loads(sys.argv[1]):
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.page:
+            return self.reply(200, {"Content-Type": "text/html"}, self.server.page)
+        if self.path.startswith("/xet"):
+            return self.serve_xet()
         path = self.path.partition("?")[0].removeprefix("/api/models")
         _, _, name, action, revision, *filename = path.split("/")
         self.server.requests.append((name, *filename))
@@ -51,11 +59,28 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         else:
             data = (folder / filename[0]).read_bytes()
-            self.reply(
-                200, {"X-Repo-Commit": COMMITS[revision], "ETag": hashlib.sha256(data).hexdigest()}, data
-            )
+            headers = {"X-Repo-Commit": COMMITS[revision], "ETag": hashlib.sha256(data).hexdigest()}
+            if self.server.xet_status and filename[0].endswith(".safetensors"):
+                headers |= {"X-Xet-Hash": headers["ETag"], "X-Xet-Refresh-Route": f"{self.address}/xet-token"}
+            self.reply(200, headers, data)
+        return None
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
+
+    @property
+    def address(self):
+        return f"http://127.0.0.1:{self.server.server_port}"
+
+    def serve_xet(self):
+        """Hands out a token for a storage service that then fails."""
+        if self.path != "/xet-token":
+            self.server.requests.append(("xet",))
+            return self.reply(self.server.xet_status, {})
+        url, token, expiry = f"{self.address}/xet", "made-up", 2**32
+        headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": token, "X-Xet-Token-Expiration": expiry}
+        return self.reply(
+            200, headers, json.dumps({"casUrl": url, "accessToken": token, "exp": expiry}).encode()
+        )
 
     def reply(self, status, headers, body=b""):
         self.send_response(status)
@@ -76,11 +101,12 @@ def hub(tmp_path):
         (tiny.build("llama2", root / "chat/main") / extra).touch()
     tiny.build("mistral", root / "chat/v2")
     tiny.build("llama", root / "gated/main")
-    tiny.build("llama", root / "experts/main", num_local_experts=4)
+    tiny.build("granite4", root / "experts/main", num_local_experts=4)
+    tiny.build("gpt2", root / "base/main")
     (root / "gguf/main").mkdir(parents=True)
     (root / "gguf/main/model.gguf").touch()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.requests = root, []
+        server.root, server.requests, server.page, server.xet_status = root, [], None, None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -114,8 +140,8 @@ def load(python):
 
 
 def test_only_needed_files_are_downloaded_and_then_no_network_is_used(hub, load):
-    sizing, first, tagged = load(
-        ("o/chat", {"random_weights": True}), ("o/chat", {}), ("o/chat", {"revision": "v2"})
+    sizing, first, tagged, _ = load(
+        ("o/chat", {"random_weights": True}), ("o/chat", {}), ("o/chat", {"revision": "v2"}), ("o/base", {})
     )
     shards = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
     assert sizing["files"] == [
@@ -136,8 +162,9 @@ def test_only_needed_files_are_downloaded_and_then_no_network_is_used(hub, load)
         ("o/chat", {}),
         ("o/chat", {"revision": "v2", "local_files_only": True}),
         ("o/chat", {"revision": COMMITS["v2"]}),
+        ("o/base", {}),  # it has no template, and the cache now knows that
     )
-    assert [result["family"] for result in again] == ["llama", "mistral", "mistral"]
+    assert [result["family"] for result in again] == ["llama", "mistral", "mistral", "gpt2"]
     assert hub.requests == []
     assert not again[-1]["heavy"] and first["heavy"]
 
@@ -178,3 +205,60 @@ def test_a_hub_that_cannot_be_reached_is_one_line(hub, load):
     hub.shutdown()
     hub.server_close()
     assert "check the network" in load(("o/chat", {}))[0]["error"]
+
+
+@pytest.mark.parametrize("page", [b"<html>Sign in to the network</html>", b"[]"])
+def test_something_else_at_the_hubs_address_is_one_line(hub, load, page):
+    hub.page = page
+    assert "check HF_ENDPOINT" in load(("o/chat", {}))[0]["error"]
+
+
+@pytest.mark.parametrize("status", [403, 503])
+def test_a_failure_of_xet_storage_is_one_line(hub, load, status):
+    hub.xet_status = status
+    (result,) = load(("o/chat", {}), HF_XET_CLIENT_RETRY_MAX_ATTEMPTS="0")
+    assert "HF_HUB_DISABLE_XET=1" in result["error"] and "\n" not in result["error"]
+    assert ("xet",) in hub.requests
+
+
+def test_xets_two_bars_make_one_rising_fraction(capsys):
+    fractions = []
+    bars = download._bar_class(lambda _, done: fractions.append(done))
+    with XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=bars) as xet:
+        for received, written in [(40, 0), (70, 10), (80, 100)]:
+            rates = {"total_bytes_completion_rate": 1, "total_transfer_bytes_completion_rate": 1}
+            sizes = {"total_transfer_bytes_completed": received, "total_bytes_completed": written}
+            xet.update_progress(SimpleNamespace(total_bytes=100, **sizes, **rates), {})
+    assert fractions == sorted(fractions)
+    assert (fractions[0], fractions[-1], capsys.readouterr().err) == (0.4, 1, "")
+
+
+@pytest.fixture
+def half_cached(hub, tmp_path):
+    """What a program that wanted only the config, the tokenizer and the weights left in the cache."""
+    repository = tmp_path / "home/hub/models--o--gated"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMITS["main"])
+    snapshot = tiny.build("llama", repository / "snapshots" / COMMITS["main"])
+    for name in ("chat_template.jinja", "generation_config.json", "tokenizer_config.json"):
+        (snapshot / name).unlink()
+    return "o/gated"
+
+
+def test_what_another_program_left_out_is_fetched_once(hub, load, half_cached):
+    (first,) = load((half_cached, {}), HF_TOKEN=TOKEN)
+    assert (first["template"], first["notices"]) == (True, [])
+    assert first["files"] == sorted(path.name for path in (hub.root / "gated/main").iterdir())
+    assert ("gated", "model.safetensors") not in hub.requests
+    hub.requests.clear()
+    assert load((half_cached, {}))[0]["template"] and hub.requests == []
+
+
+def test_what_cannot_be_fetched_is_named_and_the_model_loads(hub, load, half_cached):
+    offline, refused = load((half_cached, {"local_files_only": True}), (half_cached, {}))
+    hub.shutdown()
+    hub.server_close()
+    (down,) = load((half_cached, {}))
+    for result, cause in [(offline, "--local-files-only"), (refused, "gated"), (down, "check the network")]:
+        (notice,) = result["notices"]
+        assert "chat_template.jinja" in notice and cause in notice and not result["template"]

@@ -54,7 +54,7 @@ def keys_of(name):
 
 
 def answer_of(engine):
-    return {"fingerprint": engine.info.fingerprint, "logits": sha256(engine.logits("hello world").tobytes())}
+    return {"fingerprint": engine.model.fingerprint, "logits": sha256(engine.logits("hello world").tobytes())}
 
 
 def record(scratch):

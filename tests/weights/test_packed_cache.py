@@ -48,9 +48,10 @@ def test_each_way_of_computing_has_its_own_fingerprint(tiny_llama):
         lambda data: data[:-9000] + bytes([data[-9000] ^ 1]) + data[-8999:],
         lambda data: b"\xff" * len(data),
         lambda data: b"[]\n" + data,
+        lambda data: b'{"x":' + b"[" * 400_000 + b"\n" + data,
         lambda data: data.replace(b'"version":%d' % packed_cache.VERSION, b'"version":0', 1),
     ],
-    ids=["empty", "cut header", "cut weights", "one bit", "noise", "other JSON", "old version"],
+    ids=["empty", "cut header", "cut weights", "one bit", "noise", "other JSON", "deep JSON", "old version"],
 )
 def test_a_damaged_or_old_file_is_rebuilt(tiny_llama, damage):
     first = load(tiny_llama)

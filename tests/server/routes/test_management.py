@@ -70,6 +70,15 @@ async def test_loading_a_model_as_it_already_is_changes_nothing(client):
     assert await start_load(client, model="first", precision="int8", threads=1) == "ready"
 
 
+async def test_loading_a_folder_whose_weights_were_overwritten_serves_the_new_ones(client, model_dir):
+    before = (await client.choice(TEXT, temperature=0))["text"]
+    folder = tiny.build("qwen3", model_dir.parent / "first")
+    assert await load(client) == {}
+    expected = Engine.from_pretrained(folder).generate("roses are", 8).text
+    assert (await client.choice(TEXT, temperature=0))["text"] == expected != before
+    assert await start_load(client) == "ready"
+
+
 async def test_a_reload_keeps_what_it_does_not_name(client):
     await client.post(RUNTIME, keep_warm=5)
     before = (await cards(client))["first"]

@@ -1,0 +1,23 @@
+"""What `system_fingerprint` is made of."""
+
+import hashlib
+
+import msgspec
+
+from cism_core.loading.checkpoint import Checkpoint
+from cism_core.runtime.model import Model
+
+
+def engine_fingerprint(model: Model, checkpoint: Checkpoint, chat_template: str | None) -> str:
+    """Changes with the model's logits, and with all that turns a request into tokens or ends a reply.
+
+    It depends on no path or date, so replicas of one model agree on it.
+    """
+    facts = (
+        model.fingerprint,
+        checkpoint.tokenizer_digest,
+        ascii(chat_template),
+        sorted(checkpoint.eos_ids),
+        sorted(checkpoint.sampling_defaults.items()),
+    )
+    return "fp_" + hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
