@@ -39,7 +39,7 @@ def test_a_mixed_crowd_under_pressure_gives_the_same_bits_with_a_drafter(load, d
     assert [bits(output) for output in engine.complete(crowd)] == alone
     stats = engine.stats()
     assert stats.spec_proposed > stats.spec_accepted > 20
-    assert all(request.usage.spec_proposed for request in crowd)
+    assert crowd[0].usage.spec_accepted and crowd[1].usage.spec_accepted  # greedy, and sampled with logprobs
     assert stats.preemptions > 0
     assert drafter_of(engine)._cache.pool.used == 0
 
