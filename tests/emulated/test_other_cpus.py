@@ -54,6 +54,12 @@ def test_arm_matches_and_uses_neon_only_where_it_has_the_dot_product(expected, t
     assert digests("qemu-aarch64", "-cpu", "cortex-a53", program) == {"portable": expected}
 
 
+@pytest.mark.parametrize("baseline", ["armv8-a+crc", "armv8.2-a+crypto"])
+def test_arm_builds_with_a_distributions_flags(tmp_path, baseline):
+    flags = [*QUICK, f"-march={baseline}", "-D_FORTIFY_SOURCE=2", "-Werror"]
+    subprocess.run(["aarch64-linux-gnu-gcc", *flags, "-c", ISA / "neon.c"], cwd=tmp_path, check=True)
+
+
 @pytest.mark.parametrize(("cpu", "kernel"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_the_installed_engine_runs_on_an_older_cpu(tiny_llama, cpu, kernel):
     program = (

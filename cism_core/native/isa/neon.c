@@ -1,10 +1,21 @@
 /* Arm NEON with the dot product extension: Cortex-A55 and A75 on, Graviton 2 on, Apple silicon. */
+
+/* A target that names an architecture replaces the build's own, and GCC then refuses to inline whatever was
+ * declared for that, such as a fortified memcpy. So the headers get this file's target too. */
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
+#define CHECKED_AT_RUN_TIME
+#ifndef __clang__
+#pragma GCC push_options
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+#endif
+
 #include "tiles.h"
 
-#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || defined(__linux__))
+#if defined(__aarch64__) && (!defined(CHECKED_AT_RUN_TIME) || defined(__linux__))
 #include <arm_neon.h>
 
-#ifdef __ARM_FEATURE_DOTPROD
+#ifndef CHECKED_AT_RUN_TIME
 #define TARGET
 #define HAS_DOT_PRODUCT 1
 #else
@@ -64,6 +75,10 @@ INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t 
 }
 
 #include "table.h"
+
+#if defined(CHECKED_AT_RUN_TIME) && !defined(__clang__)
+#pragma GCC pop_options
+#endif
 
 const cism_tiles *cism_neon(void) { return HAS_DOT_PRODUCT ? &table : NULL; }
 #else
