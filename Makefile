@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-4.0-350m
 CLIENTS ?= $(VENV)/clients
+OLDEST ?= $(VENV)/oldest
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
 .PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster
-.PHONY: test-emulated test-install sanitize wheel clean
+.PHONY: test-emulated test-install test-oldest sanitize wheel clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -25,6 +26,16 @@ test-emulated: $(VENV)/.extra-test
 test-install: wheel $(VENV)/.extra-test
 	$(BIN)/pytest tests/install $(ARGS)
 
+# Builds and tests with the oldest version of each requirement that pyproject.toml admits.
+test-oldest: $(VENV)/.built
+	rm -rf $(OLDEST)
+	$(PYTHON) -m venv $(OLDEST)
+	$(list-requirements) | sed 's/>=/==/' > $(OLDEST)/requirements.txt
+	$(call list-extra,test) >> $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet --requirement $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet --no-deps --no-build-isolation --target $(OLDEST)/cism .
+	$(OLDEST)/bin/pytest --override-ini "pythonpath=$(OLDEST)/cism ." $(ARGS)
+
 # Leaves the sdist, and a wheel built from it that carries its own OpenMP, in dist/. Linux only.
 wheel: $(VENV)/.extra-wheel
 	rm -rf dist
@@ -33,6 +44,9 @@ wheel: $(VENV)/.extra-wheel
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/*.whl
 	rm build/*.whl
 
+# Every kernel and precision, on the families whose sizes are the most awkward.
+SANITIZED := not real_model and not close_to_fp32 and (not every_family or mistral or gpt2 or sections)
+
 # Builds a second copy, so the modules in place stay fast. Needs GCC's sanitizer libraries.
 sanitize: $(VENV)/.extra-test
 	rm -rf build/sanitize
@@ -40,7 +54,7 @@ sanitize: $(VENV)/.extra-test
 	CISM_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		$(BIN)/pytest --override-ini "pythonpath=build/sanitize ." --capture=sys \
-		tests/native -k "not real_model" $(ARGS)
+		tests/native -k "$(SANITIZED)" $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -89,6 +103,7 @@ $(VENV)/.built: pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+list-requirements = $(BIN)/python -c 'import tomllib; file = tomllib.load(open("pyproject.toml", "rb")); print(*file["build-system"]["requires"], *file["project"]["dependencies"], sep="\n")'
 list-extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"], sep="\n")'
 
 # Adds one of pyproject.toml's extras, without building again.

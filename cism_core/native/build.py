@@ -17,7 +17,8 @@ from setuptools.errors import CompileError, LinkError
 FOLDER = Path("cism_core/native")
 # Contraction or fast-math would let the compiler round differently for each instruction set.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-strict-aliasing"]
-SANITIZE = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Unrolled tiles read the same addresses, and take several times longer to instrument.
+SANITIZE = ["-O1", "-g1", "-DCISM_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 NO_COMPILER = (
     "cism: no working C compiler with Python's headers was found. Install them (Debian and Ubuntu: "
     "apt install build-essential python3-dev; macOS: xcode-select --install), or name a compiler with CC="
