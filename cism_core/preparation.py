@@ -45,6 +45,7 @@ class Preparer:
         grammar: CompiledGrammar | None = None,
         chat: ChatPrompt | None = None,
         private: bool = False,
+        warnings: Sequence[str] = (),
     ) -> Request:
         """A request that continues the prompt or, with `max_tokens` 0, only reads it."""
         self._check_ids(params.logit_bias, "logit_bias")
@@ -58,7 +59,7 @@ class Preparer:
             goal = Goal(ids, params, new_transcript, partial(Constraint, grammar) if grammar else None)
             samplers = self._samplers(params, len(ids))
             tasks = [Decode(goal, sampler, self._context_length) for sampler in samplers]
-        return Request(ids, params, chat, private=private, tasks=tasks)
+        return Request(ids, params, chat, private=private, tasks=tasks, warnings=warnings)
 
     def logits(self, prompt: Prompt, all_positions: bool) -> tuple[Request, NDArray[np.float32]]:
         """A request, and the rows that it fills as it runs."""

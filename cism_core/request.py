@@ -27,11 +27,13 @@ class Request:
         *,
         private: bool = False,
         tasks: Sequence[Task] = (),
+        warnings: Sequence[str] = (),
     ) -> None:
         self.prompt = prompt
         self.params = params
         self.chat = chat
         self.private = private  # shares no blocks with other requests, and leaves none in the cache
+        self.warnings = tuple(warnings)  # what was relaxed or skipped to serve it
         self.usage = Usage(len(prompt))
         self.timeline = Timeline()
         self.finish_reason: FinishReason | None = None  # that of the choice that ended last
