@@ -1,9 +1,7 @@
 """Turns a draft model's probability for its token into the chance that the served model agrees."""
 
-import math
-
 LEVELS = 10
-PRIOR_WEIGHT = 4  # outcomes that the first guess counts as
+PRIOR_WEIGHT = 12  # outcomes that the first guess counts as
 MEMORY = 200  # outcomes
 
 
@@ -11,8 +9,9 @@ class Confidence:
     """Learnt from outcomes, for each tenth of the range of probabilities."""
 
     def __init__(self) -> None:
-        # A small model is right more often than it thinks: the large one shares many of its doubts.
-        self._chances = [math.sqrt((level + 0.5) / LEVELS) for level in range(LEVELS)]
+        self._chances = [
+            (level + 0.5) / LEVELS for level in range(LEVELS)
+        ]  # it starts by believing the model
         self._counts = [PRIOR_WEIGHT] * LEVELS
 
     def chance(self, probability: float) -> float:
