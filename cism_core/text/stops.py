@@ -1,5 +1,6 @@
 """Finds stop strings in text that arrives in pieces, in time linear in the text."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 
@@ -7,8 +8,13 @@ class StopStrings:
     """Prepared once for a request, and shared by its sequences. Empty strings are dropped."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self.strings = tuple(sorted({string for string in strings if string}, key=len, reverse=True))
-        self.prefixes = {string[:end] for string in self.strings for end in range(len(string) + 1)}
+        self.strings = tuple(sorted({string for string in strings if string}))
+        self.longest = max(map(len, self.strings), default=0)
+
+    def has_prefix(self, text: str) -> bool:
+        """Whether a stop string starts with `text`."""
+        index = bisect_left(self.strings, text)
+        return index < len(self.strings) and self.strings[index].startswith(text)
 
 
 class StopScanner:
@@ -20,18 +26,17 @@ class StopScanner:
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
         """Returns the text that is safe to send, the stop string if one matched, and the text after it."""
-        strings, prefixes = self._stops.strings, self._stops.prefixes
-        if not strings:
+        stops = self._stops
+        if not stops.strings:
             return text, None, ""
-        start, first = 0, len(self._held)
-        text = self._held + text
-        for end in range(first + 1, len(text) + 1):
-            while text[start:end] not in prefixes:
-                start += 1
-            if start < end and text.endswith(strings, start, end):
-                match = next(string for string in strings if text.endswith(string, start, end))
-                self._held = ""
-                return text[: end - len(match)], match, text[end:]
+        text, self._held = self._held + text, ""
+        starts = {string: text.find(string) for string in stops.strings if string in text}
+        if starts:
+            end, start = min((start + len(string), start) for string, start in starts.items())
+            return text[:start], text[start:end], text[end:]
+        start = max(len(text) - stops.longest, 0)
+        while not stops.has_prefix(text[start:]):
+            start += 1
         self._held = text[start:]
         return text[:start], None, ""
 

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 from cism_core.text.stops import StopScanner, StopStrings
 
@@ -42,3 +43,13 @@ def test_any_cutting_agrees_with_a_plain_search():
         _, start, stop = min(found, default=(0, len(text), None))
         sent, match = scan(stops, pieces)
         assert ("".join(sent), match) == (text[:start], stop)
+
+
+def test_long_stop_strings_take_no_more_memory_than_their_own():
+    stops = [chr(0x1F600 + number) * 256 for number in range(32)]
+    tracemalloc.start()
+    prepared = [StopStrings(stops) for _ in range(256)]
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 2**20
+    assert StopScanner(prepared[0]).feed("a" + stops[5] + "b") == ("a", stops[5], "b")
