@@ -1,6 +1,7 @@
 """Runs small language models on CPUs. A library that works alone: no HTTP, no asyncio."""
 
 from cism_core.api.errors import (
+    AbortedError,
     CismError,
     ContextLengthError,
     GenerationError,
@@ -58,6 +59,7 @@ __all__ = [
     "MAX_TOP_LOGPROBS",
     "PRECISIONS",
     "THINK_CLOSE",
+    "AbortedError",
     "ActPrecision",
     "Architecture",
     "CallArguments",

@@ -34,7 +34,7 @@ from cism_core.speculation.drafter import Drafter
 from cism_core.speculation.proposer import Proposer
 from cism_core.step import Step
 from cism_core.tasks.compiler import Compiler
-from cism_core.text.chat import ChatTemplate
+from cism_core.text.chat import ChatTemplate, gather_variables
 from cism_core.text.tool_prompt import Tool
 from cism_core.text.tool_use import tool_use
 
@@ -171,24 +171,37 @@ class Engine:
 
     # Text
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
         """The ids of a raw prompt, with BOS if the model wants one. Special tokens in it count as such."""
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode(text, cancel=cancel)
 
-    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+    def decode(
+        self,
+        ids: Sequence[int],
+        keep_special: bool = False,
+        *,
+        max_bytes: int | None = None,
+        cancel: threading.Event | None = None,
+    ) -> str:
         """The text of token ids. Special tokens are left out, unless `keep_special` spells them."""
         if not all(0 <= token < self.tokenizer.token_count for token in ids):
             raise PromptError(f"Token ids must be from 0 to {self.tokenizer.token_count - 1}.", "tokens")
-        return self.tokenizer.decode(ids, keep_special)
+        return self.tokenizer.decode(ids, keep_special, max_bytes=max_bytes, cancel=cancel)
 
     def format_chat(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        cancel: threading.Event | None = None,
     ) -> list[int]:
         """The ids of a conversation, rendered by the chat template up to the start of the reply."""
-        return self._template.render(messages, tools=tools, variables=variables).token_ids
+        variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
+        return self._template.render(messages, tools, variables, cancel=cancel).token_ids
 
     # Generating and scoring. `more` are further fields of `SamplingParams`.
 
@@ -265,9 +278,12 @@ class Engine:
 
     # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams, *, cancel: threading.Event | None = None
+    ) -> Request:
         """Checks and tokenizes a prompt, and compiles its structure, into a request that is ready to run."""
-        return self._preparer.generation(prompt, params, grammar=self._compiler.compile(params.structure))
+        grammar = self._compiler.compile(params.structure)
+        return self._preparer.generation(prompt, params, grammar=grammar, cancel=cancel)
 
     def prepare_chat(
         self,
@@ -278,17 +294,24 @@ class Engine:
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
         variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        cancel: threading.Event | None = None,
     ) -> Request:
         """Renders a conversation into a request. Read each choice's text with `ReplyParser(request.chat)`."""
         use = tool_use(tools, tool_choice, parallel_tool_calls)
-        check = partial(self._preparer.refuse_if_huge, params=params, name="messages")
-        chat = self._template.render(messages, tools if use else (), variables, check)
+        check = partial(self._preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
+        variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
+        chat = self._template.render(messages, tools if use else (), variables, check, cancel)
         grammar = self._compiler.compile(params.structure, use, chat)
-        return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat)
+        return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat, cancel=cancel)
 
-    def prepare_nll(self, text: Prompt, window: int = 128) -> list[Request]:
+    def prepare_nll(
+        self, text: Prompt, window: int = 128, *, cancel: threading.Event | None = None
+    ) -> list[Request]:
         """Cuts a text into requests that score it. Run them, and then give them to `mean_nll`."""
-        return self._preparer.windows(text, window)
+        return self._preparer.windows(text, window, cancel)
 
     def follow(
         self, requests: Sequence[Request], cancel: threading.Event | None = None

@@ -2,6 +2,7 @@
 
 import operator
 import secrets
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.api.errors import ContextLengthError, ParameterError, PromptError
-from cism_core.api.params import SamplingParams
+from cism_core.api.errors import ContextLengthError, ParameterError, PromptError, check_cancel
+from cism_core.api.params import JsonSchema, SamplingParams
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.request import Request
 from cism_core.spec.chunks import Sampler
@@ -21,6 +22,7 @@ from cism_core.tasks.task import Task
 from cism_core.tasks.transcript import Transcript
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.decoding import Decoder
+from cism_core.text.formats import THINK_CLOSE
 from cism_core.text.stops import StopScanner, StopStrings
 
 MAX_NLL_WINDOW = 2048
@@ -46,16 +48,22 @@ class Preparer:
         chat: ChatPrompt | None = None,
         private: bool = False,
         warnings: Sequence[str] = (),
+        cancel: threading.Event | None = None,
     ) -> Request:
         """A request that continues the prompt or, with `max_tokens` 0, only reads it."""
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
-        ids = self._prompt_ids(prompt, params, "messages" if chat else "prompt")
+        ids = self._prompt_ids(prompt, params, "messages" if chat else "prompt", cancel)
+        if chat:
+            _check_continuation(chat, params)
+            warnings = [*chat.warnings, *warnings]
         tasks: list[Task]
         if params.max_tokens == 0 and grammar is None:
             tasks = [Score(ids, params, index) for index in range(params.n)]
         else:
-            new_transcript = partial(self._transcript, ids, params, StopStrings(params.stop))
+            # A structure spells out every character, so a space that it starts with is meant.
+            starts_text = chat is not None and not chat.continued and params.structure is None
+            new_transcript = partial(self._transcript, ids, params, StopStrings(params.stop), starts_text)
             goal = Goal(ids, params, new_transcript, partial(Constraint, grammar) if grammar else None)
             samplers = self._samplers(params, len(ids))
             tasks = [Decode(goal, sampler, self._context_length) for sampler in samplers]
@@ -64,31 +72,35 @@ class Preparer:
     def logits(self, prompt: Prompt, all_positions: bool) -> tuple[Request, NDArray[np.float32]]:
         """A request, and the rows that it fills as it runs."""
         params = SamplingParams(max_tokens=0)
-        ids = self._prompt_ids(prompt, params, "prompt")
+        ids = self._prompt_ids(prompt, params, "prompt", None)
         shape = len(ids) if all_positions else 1, self._checkpoint.architecture.vocab_size
         rows = np.empty(shape, np.float32)
         return Request(ids, params, private=True, tasks=[Score(ids, params, logits=rows)]), rows
 
-    def windows(self, text: Prompt, window: int) -> list[Request]:
+    def windows(self, text: Prompt, window: int, cancel: threading.Event | None) -> list[Request]:
         """Requests that score all tokens but the first, once each: their windows overlap by one."""
         if not 2 <= window <= MAX_NLL_WINDOW:
             raise ParameterError(f"window must be from 2 to {MAX_NLL_WINDOW}.", "window")
-        ids = self._checkpoint.tokenizer.encode(text) if isinstance(text, str) else text
+        ids = self._checkpoint.tokenizer.encode(text, cancel=cancel) if isinstance(text, str) else text
         if len(ids) < 2:
             raise PromptError("The text must have at least two tokens to be scored.", "text")
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         starts = range(0, len(ids) - 1, window - 1)
-        return [self.generation(ids[start : start + window], params, private=True) for start in starts]
+        return [
+            self.generation(ids[start : start + window], params, private=True, cancel=cancel)
+            for start in starts
+        ]
 
-    def refuse_if_huge(self, text: str, params: SamplingParams, name: str) -> None:
+    def refuse_if_huge(
+        self, text: str, params: SamplingParams, name: str, cancel: threading.Event | None
+    ) -> None:
         """Refuses a text whose start alone cannot fit. Megabytes would take seconds to tokenize whole."""
         if params.truncate_prompt_tokens is not None:
             return
         at_least = 0
         for end in range(_SLICE, len(text), _SLICE):
-            at_least += (
-                len(self._checkpoint.tokenizer.encode_marked(text[end - _SLICE : end])) - _TOKENS_PER_CUT
-            )
+            ids = self._checkpoint.tokenizer.encode_marked(text[end - _SLICE : end], cancel=cancel)
+            at_least += len(ids) - _TOKENS_PER_CUT
             if at_least > self._context_length:
                 raise self._too_long(f"over {at_least}", name)
 
@@ -99,11 +111,14 @@ class Preparer:
             name,
         )
 
-    def _prompt_ids(self, prompt: Prompt, params: SamplingParams, name: str) -> list[int]:
+    def _prompt_ids(
+        self, prompt: Prompt, params: SamplingParams, name: str, cancel: threading.Event | None
+    ) -> list[int]:
+        check_cancel(cancel)
         checkpoint = self._checkpoint
         if isinstance(prompt, str):
-            self.refuse_if_huge(prompt, params, name)
-            prompt = checkpoint.tokenizer.encode(prompt)
+            self.refuse_if_huge(prompt, params, name, cancel)
+            prompt = checkpoint.tokenizer.encode(prompt, cancel=cancel)
             if not prompt and checkpoint.bos_id is not None:
                 prompt = [checkpoint.bos_id]
         if not len(prompt):
@@ -152,6 +167,18 @@ class Preparer:
                 logit_bias=tuple(params.logit_bias.items()),
             )
 
-    def _transcript(self, prompt: list[int], params: SamplingParams, stops: StopStrings) -> Transcript:
-        decoder = Decoder(self._checkpoint.tokenizer, prompt)
+    def _transcript(
+        self, prompt: list[int], params: SamplingParams, stops: StopStrings, starts_text: bool
+    ) -> Transcript:
+        decoder = Decoder(self._checkpoint.tokenizer, prompt, starts_text)
         return Transcript(params, decoder, StopScanner(stops), self._checkpoint.eos_ids)
+
+
+def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:
+    """A structure holds the new text alone, so it would start a second document inside a begun one."""
+    answer = chat.continued.rpartition(THINK_CLOSE)[2].lstrip()
+    if isinstance(params.structure, JsonSchema) and answer.startswith(("{", "[")):
+        raise ParameterError(
+            "A schema cannot be enforced on a document that the final message has begun. Drop either.",
+            "continue_final_message",
+        )

@@ -1,5 +1,7 @@
 """What the library raises. Each message is one line that names the cause."""
 
+import threading
+
 
 class CismError(Exception):
     """The base of every error that the library raises on purpose."""
@@ -47,3 +49,13 @@ class QueueTimeoutError(CismError):
 
 class GenerationError(CismError):
     """A request failed after it had started. The others go on."""
+
+
+class AbortedError(CismError):
+    """A call that prepares or converts text was given a `cancel` event, and it was set."""
+
+
+def check_cancel(cancel: threading.Event | None) -> None:
+    """Raises `AbortedError` if `cancel` is set. Slow work calls it between its pieces."""
+    if cancel is not None and cancel.is_set():
+        raise AbortedError("The work was cancelled.")

@@ -8,7 +8,8 @@ import msgspec
 
 from cism_core.host.heap import trim_heap
 from cism_core.loading.files import convert, read_json, read_text
-from cism_core.text.tokenizer import AddedToken, Tokenizer
+from cism_core.text.encoders import AddedToken
+from cism_core.text.tokenizer import Tokenizer
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 

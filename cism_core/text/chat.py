@@ -1,22 +1,25 @@
 """Turns a conversation into a prompt with the model's own chat template."""
 
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
-from cism_core.api.errors import ParameterError, PromptError
+from cism_core.api.errors import ParameterError, PromptError, check_cancel
 from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, FENCED, THINK_CLOSE, THINK_OPEN, ToolFormat
+from cism_core.text.instructions import fit_instructions
 from cism_core.text.jinja import Template
-from cism_core.text.markers import Markers
-from cism_core.text.messages import normalise_message
+from cism_core.text.markers import BREAK, Markers
+from cism_core.text.messages import RAW_ARGUMENTS, normalise_message
 from cism_core.text.tokenizer import Tokenizer
 from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, Message, Tool, ToolSupport
 
 Thinking = Literal["never", "optional", "open"]  # "open": the prompt ends inside the thoughts
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_END = BREAK * 2  # marks the end of a message that is to be continued; no disarmed text holds it
 
 
 class ChatPrompt(msgspec.Struct, frozen=True):
@@ -26,6 +29,8 @@ class ChatPrompt(msgspec.Struct, frozen=True):
     tool_formats: tuple[ToolFormat, ...] = ()  # empty without tools; the model's own comes first
     tool_names: tuple[str, ...] = ()
     thinking: Thinking = "never"
+    continued: str = ""  # the text of the final message, if the reply goes on from it
+    warnings: tuple[str, ...] = ()  # what was relaxed or skipped to render it
 
 
 class ChatTemplate:
@@ -45,7 +50,7 @@ class ChatTemplate:
         tags = {*_TAG.findall(source), *reply_tags, RESULT_OPEN, RESULT_CLOSE} & tokenizer.added_ids.keys()
         self._own_markers = Markers(special - reply_tags)
         self._all_markers = Markers(special | tags)
-        self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}))
+        self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}, None))
 
     def render(
         self,
@@ -53,56 +58,142 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
         check: Callable[[str], None] | None = None,
+        cancel: threading.Event | None = None,
     ) -> ChatPrompt:
         """Renders and tokenizes a conversation, whose messages and tools are as in OpenAI's chat API.
 
-        `variables` are extra ones for the template.
+        `variables` are extra ones for the template. As in transformers, `continue_final_message`,
+        `add_generation_prompt` and `documents` are among them.
         `check` may refuse the text, by raising, before it is tokenized.
         """
         if not messages:
             raise PromptError("There must be at least one message.", "messages")
         if taken := {"messages", "tools"} & set(variables or ()):
             raise ParameterError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
-        conversation, offered = self._tools.adapt(
-            [self._prepare(message, index) for index, message in enumerate(messages)],
-            _disarm(tools, self._own_markers),
-        )
-        text = self._text(conversation, offered, _disarm(variables or {}, self._own_markers))
+        warnings: list[str] = []
+        conversation = self._normalise(messages, warnings, cancel)
+        offered = _disarm(tools, self._own_markers, cancel)
+        settings = {
+            name: _disarm(value, self._all_markers if name == "documents" else self._own_markers, cancel)
+            for name, value in (variables or {}).items()
+        }
+        continues = bool(settings.pop("continue_final_message", False))
+        if continues:
+            _check_continuable(conversation[-1], settings)
+            settings["add_generation_prompt"] = False
+
+        def write(turns: list[Message], **changes: Any) -> str:
+            return self._text(*self._tools.adapt(turns, offered), settings | changes, cancel)
+
+        conversation = fit_instructions(conversation, write, warnings)
+        text = _up_to_last_word(conversation, write) if continues else write(conversation)
         if check:
             check(text)
+        if settings.get("documents") and write(conversation) == write(conversation, documents=None):
+            warnings.append("`documents` was skipped: the chat template does not show them to the model.")
 
-        ending = text[-64:].rstrip()
-        thinking: Thinking = "optional" if self._thinks and not ending.endswith(THINK_CLOSE) else "never"
+        continued = conversation[-1]["content"].replace(BREAK, "") if continues else ""
         return ChatPrompt(
-            token_ids=self._tokenizer.encode_marked(text),
+            token_ids=self._tokenizer.encode_marked(text, cancel=cancel),
             tool_formats=(self._tools.format, FENCED) if tools else (),
             tool_names=tuple(tool["function"]["name"] for tool in tools),
-            thinking="open" if ending.endswith(THINK_OPEN) else thinking,
+            thinking=self._thinking(text, continued),
+            continued=continued,
+            warnings=tuple(warnings),
         )
 
-    def _prepare(self, stated: Mapping[str, Any], index: int) -> Message:
-        message = normalise_message(stated, index)
-        if message["role"] == "developer" and not self._knows_developer:
-            message["role"] = "system"
-        own = message["role"] in ("system", "developer", "assistant")
-        return dict(_disarm(message, self._own_markers if own else self._all_markers))
+    def _thinking(self, text: str, continued: str) -> Thinking:
+        ending = text[-64:].rstrip()
+        if ending.endswith(THINK_OPEN) or _ends_inside(continued, THINK_OPEN, THINK_CLOSE):
+            return "open"
+        answering = continued.strip() or ending.endswith(THINK_CLOSE)
+        return "optional" if self._thinks and not answering else "never"
 
-    def _text(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+    def _normalise(
+        self, messages: Sequence[Mapping[str, Any]], warnings: list[str], cancel: threading.Event | None
+    ) -> list[Message]:
+        conversation: list[Message] = []
+        wrapped: list[str] = []
+        for index, stated in enumerate(messages):
+            message = normalise_message(stated, index, wrapped)
+            if message["role"] == "developer" and not self._knows_developer:
+                message["role"] = "system"
+            own = message["role"] in ("system", "developer", "assistant")
+            conversation.append(_disarm(message, self._own_markers if own else self._all_markers, cancel))
+        if wrapped:
+            others = f" The same goes for {len(wrapped) - 1} more." if wrapped[1:] else ""
+            warnings.append(
+                f"`{wrapped[0]}` is not a JSON object, so the model sees it under `{RAW_ARGUMENTS}`.{others}"
+            )
+        return conversation
+
+    def _text(
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        cancel: threading.Event | None,
+    ) -> str:
         if self._template is None:
             raise PromptError(
                 "This model has no chat template. Use completions, or give it one with --chat-template.",
                 "messages",
             )
         defaults = {**self._tokenizer.named, "add_generation_prompt": True, "documents": None}
-        return self._template.render({**defaults, **variables, "messages": messages, "tools": tools or None})
+        return self._template.render(
+            {**defaults, **variables, "messages": messages, "tools": tools or None}, cancel
+        )
 
 
-def _disarm(value: Any, markers: Markers) -> Any:
+def gather_variables(
+    variables: Mapping[str, Any] | None,
+    continue_final_message: bool | None,
+    add_generation_prompt: bool | None,
+    documents: Sequence[Mapping[str, Any]] | None,
+) -> dict[str, Any]:
+    """A template's variables, with those that have arguments of their own. An argument that is set wins."""
+    named = {
+        "continue_final_message": continue_final_message,
+        "add_generation_prompt": add_generation_prompt,
+        "documents": documents,
+    }
+    return {**(variables or {}), **{name: value for name, value in named.items() if value is not None}}
+
+
+def _ends_inside(text: str, opening: str, closing: str) -> bool:
+    return text.rfind(opening) > text.rfind(closing)
+
+
+def _check_continuable(final: Message, variables: Mapping[str, Any]) -> None:
+    if variables.get("add_generation_prompt"):
+        problem = "it contradicts add_generation_prompt, which starts a new one"
+    elif final.get("tool_calls") or _ends_inside(final["content"], CALL_OPEN, CALL_CLOSE):
+        problem = "it holds a tool call. Use tool_choice to get one"
+    else:
+        return
+    raise ParameterError(f"The final message cannot be continued: {problem}.", "continue_final_message")
+
+
+def _up_to_last_word(conversation: list[Message], write: Callable[[list[Message]], str]) -> str:
+    """The rendered conversation, without what closes its final message."""
+    *earlier, final = conversation
+    text, found, rest = write([*earlier, final | {"content": f"{final['content']}{_END} "}]).rpartition(_END)
+    if not found:
+        raise ParameterError(
+            "The final message cannot be continued: the chat template does not show it.",
+            "continue_final_message",
+        )
+    trims_messages = not rest.startswith(" ")
+    return text.rstrip() if trims_messages and final["content"].strip() else text
+
+
+def _disarm(value: Any, markers: Markers, cancel: threading.Event | None) -> Any:
     """A copy in which no string, at any depth, holds a live marker."""
+    check_cancel(cancel)
     if isinstance(value, str):
-        return markers.disarm(value)
+        return markers.disarm(value, cancel)
     if isinstance(value, Mapping):
-        return {_disarm(key, markers): _disarm(item, markers) for key, item in value.items()}
+        return {_disarm(key, markers, cancel): _disarm(item, markers, cancel) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_disarm(item, markers) for item in value]
+        return [_disarm(item, markers, cancel) for item in value]
     return value

@@ -9,14 +9,17 @@ from cism_core.text.tokenizer import Tokenizer
 class Decoder:
     """Gives whole characters only. One that the last token leaves unfinished is never given."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), starts_text: bool = False) -> None:
+        """`starts_text` says that the tokens begin a text of their own, as a chat's reply does."""
         self._visible_bytes = tokenizer.visible_bytes
         # A prompt of token ids may end inside a character, which has at most three bytes so far.
         tail = b"".join(map(tokenizer.visible_bytes, prompt[-3:]))
         self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
-        self._strip_space = tokenizer.strips_first_space and not any(map(tokenizer.visible_bytes, prompt))
+        starts_text = starts_text or not any(map(tokenizer.visible_bytes, prompt))
+        self._strip_space = tokenizer.strips_first_space and starts_text
 
     def feed(self, token: int) -> str:
+        """The characters that the token completes."""
         data = self._pending + self._visible_bytes(token)
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False

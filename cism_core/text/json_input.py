@@ -2,10 +2,13 @@
 
 import codecs
 import re
-from typing import TypeVar
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec import inspect
 
 from cism_core.api.errors import ParameterError, RequestError
 
@@ -26,13 +29,12 @@ _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.+)`$|missing required fiel
 def parse_json(data: bytes, shape: type[T], field: str | None = None) -> T:
     """Parses a request's body, or the JSON held in its `field`. Raises a `RequestError` that says where."""
     data = data.removeprefix(codecs.BOM_UTF8)
-    subject = f"`{field}`" if field else "The body"
-    _check_structure(data, subject, field)
+    check_structure(data, field)
     if _SURROGATE.search(data):
         # With escaped backslashes respelled, every backslash left starts an escape.
         data = _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
     try:
-        return msgspec.json.decode(data, type=shape)
+        return _decode(data, shape)
     except msgspec.ValidationError as error:
         path = _FIELD_PATH.search(str(error))  # msgspec gives the place only in its message
         param = field or (path and (path[1] or path[2]))
@@ -41,10 +43,11 @@ def parse_json(data: bytes, shape: type[T], field: str | None = None) -> T:
         reason = str(error).partition(" - at `")[0]
         raise ParameterError(f"Invalid `{param}`: {reason}.", param) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"{subject} is not valid JSON: {error}.", field) from None
+        raise RequestError(f"{_subject(field)} is not valid JSON: {error}.", field) from None
 
 
-def _check_structure(data: bytes, subject: str, field: str | None) -> None:
+def check_structure(data: bytes, field: str | None) -> None:
+    """Refuses JSON, valid or not, that is nested too deep or has too many containers."""
     if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return
     unescaped = data.replace(rb"\\", b"").replace(rb"\"", b"")
@@ -53,7 +56,58 @@ def _check_structure(data: bytes, subject: str, field: str | None) -> None:
     brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     if np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
-        raise RequestError(f"{subject} is nested more than {MAX_JSON_DEPTH} deep.", field)
+        raise RequestError(f"{_subject(field)} is nested more than {MAX_JSON_DEPTH} deep.", field)
     if np.count_nonzero(opens) > MAX_JSON_CONTAINERS:
-        message = f"{subject} holds more than {MAX_JSON_CONTAINERS} arrays and objects."
+        message = f"{_subject(field)} holds more than {MAX_JSON_CONTAINERS} arrays and objects."
         raise RequestError(message, field)
+
+
+def _subject(field: str | None) -> str:
+    return f"`{field}`" if field else "The body"
+
+
+def _decode(data: bytes, shape: type[T]) -> T:
+    """Some languages write every number as a float, so 7.0 is read as 7 where `shape` wants an integer."""
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.ValidationError:
+        mended = msgspec.json.encode(*_with_integers([msgspec.json.decode(data)], _type_info(shape)))
+    return msgspec.json.decode(mended, type=shape)
+
+
+_type_info = cache(inspect.type_info)
+
+
+def _with_integers(values: Iterable[Any], expected: inspect.Type) -> list[Any]:
+    """Values that should each be an `expected`, with whole floats made integers where it has those."""
+    kinds = _alternatives(expected)
+    integral = any(isinstance(kind, inspect.IntType) for kind in kinds)
+    mended = []
+    for value in values:
+        if integral and type(value) is float and value.is_integer():
+            value = int(value)
+        elif type(value) in (list, dict):
+            value = _container_with_integers(value, kinds)
+        mended.append(value)
+    return mended
+
+
+def _container_with_integers(value: Any, kinds: list[inspect.Type]) -> Any:
+    for kind in kinds:
+        if isinstance(kind, inspect.CollectionType) and isinstance(value, list):
+            return _with_integers(value, kind.item_type)
+        if isinstance(kind, inspect.DictType) and isinstance(value, dict):
+            return dict(zip(value, _with_integers(value.values(), kind.value_type), strict=True))
+        if isinstance(kind, inspect.StructType) and isinstance(value, dict):
+            for field in kind.fields:
+                if (name := field.encode_name) in value:
+                    (value[name],) = _with_integers([value[name]], field.type)
+    return value
+
+
+def _alternatives(expected: inspect.Type) -> list[inspect.Type]:
+    if isinstance(expected, inspect.Metadata):
+        return _alternatives(expected.type)
+    if isinstance(expected, inspect.UnionType):
+        return [kind for member in expected.types for kind in _alternatives(member)]
+    return [expected]

@@ -5,8 +5,11 @@ a marker hides it, and a normaliser that deletes every `BREAK` hands the model t
 """
 
 import re
+import threading
 from collections.abc import Collection
 from itertools import groupby
+
+from cism_core.api.errors import check_cancel
 
 # Any two different characters would do, since a typed pair is itself broken. These are printable, so
 # they pass through a template's `tojson` and `string` filters unchanged.
@@ -20,6 +23,8 @@ def keep_breaks(text: str) -> str:
 
 
 class Markers:
+    """A set of markers, to be hidden wherever a text holds them."""
+
     def __init__(self, markers: Collection[str]) -> None:
         words = sorted({BREAK, *(marker for marker in markers if len(marker) > 1)})
         self._longest = max(map(len, words))
@@ -31,15 +36,18 @@ class Markers:
             )
         )
 
-    def disarm(self, text: str) -> str:
+    def disarm(self, text: str, cancel: threading.Event | None = None) -> str:
         """The text, with a `BREAK` after the first character of each marker."""
-        pieces, copied = [], 0
+        windows = []
         for start in range(0, len(text), _WINDOW):
-            for match in self._starts.finditer(text, start, start + _WINDOW + self._longest):
-                if match.start() < start + _WINDOW:
+            check_cancel(cancel)
+            pieces, copied, end = [], start, start + _WINDOW
+            for match in self._starts.finditer(text, start, end + self._longest):
+                if match.start() < end:
                     pieces.append(text[copied : match.end()])
                     copied = match.end()
-        return BREAK.join([*pieces, text[copied:]])
+            windows.append(BREAK.join([*pieces, text[copied:end]]))
+        return "".join(windows)
 
 
 def _any_of(words: list[str]) -> str:

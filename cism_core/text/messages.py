@@ -1,12 +1,15 @@
 """Brings messages, as OpenAI's clients write them, into the one form that chat templates are given."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from cism_core.api.errors import ParameterError, PromptError, UnsupportedError
-from cism_core.text.json_input import parse_json
+from cism_core.api.errors import ParameterError, PromptError, RequestError, UnsupportedError
+from cism_core.text.json_input import check_structure, parse_json
+
+RAW_ARGUMENTS = "raw_arguments"  # the key that holds arguments which are not an object
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
@@ -14,7 +17,6 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 class _FunctionShape(msgspec.Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
 
 
 class _CallShape(msgspec.Struct):
@@ -29,10 +31,13 @@ class _MessageShape(msgspec.Struct):
     tool_calls: list[_CallShape] | None = None
 
 
-def normalise_message(stated: Mapping[str, Any], index: int) -> dict[str, Any]:
+def normalise_message(
+    stated: Mapping[str, Any], index: int, wrapped: list[str] | None = None
+) -> dict[str, Any]:
     """A copy whose `content` is one string, whose calls have objects as `arguments`, and that has no nulls.
 
-    Thoughts get both of the names that templates know them by.
+    Thoughts get both of the names that templates know them by. Arguments that are not an object, such as
+    those that a limit cut short, go whole under `RAW_ARGUMENTS`, and their place is added to `wrapped`.
     """
     try:
         shape = msgspec.convert(stated, _MessageShape)
@@ -46,7 +51,9 @@ def normalise_message(stated: Mapping[str, Any], index: int) -> dict[str, Any]:
         message |= thoughts | {"thinking": text, "reasoning_content": text}
     if shape.tool_calls:
         message["tool_calls"] = [
-            _normalise_call(call, f"{place}.tool_calls[{number}]")
+            _normalise_call(
+                call, f"{place}.tool_calls[{number}].function.arguments", [] if wrapped is None else wrapped
+            )
             for number, call in enumerate(stated["tool_calls"])
         ]
     return message
@@ -71,9 +78,16 @@ def _part_text(part: Mapping[str, Any], place: str) -> str:
     return text
 
 
-def _normalise_call(call: Mapping[str, Any], place: str) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
+def _normalise_call(call: Mapping[str, Any], place: str, wrapped: list[str]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments")
     if isinstance(arguments, str):
-        source = arguments.strip().encode(errors="replace") or b"{}"
-        arguments = parse_json(source, dict[str, Any], f"{place}.function.arguments")
+        source = arguments.strip().encode(errors="replace") or b"null"
+        check_structure(source, place)
+        with suppress(RequestError):  # then it stays text
+            arguments = parse_json(source, object, place)
+    if arguments is None:
+        arguments = {}
+    elif not isinstance(arguments, Mapping):
+        arguments = {RAW_ARGUMENTS: arguments}
+        wrapped.append(place)
     return {"id": None, "type": "function", **call, "function": {**call["function"], "arguments": arguments}}

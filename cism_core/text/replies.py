@@ -111,6 +111,7 @@ class ReplyParser:
         self._state: Callable[[str], str] = self._content
         if prompt.thinking == "open":
             self._start_thoughts()
+            self._after_tag = not prompt.continued.rpartition(THINK_OPEN)[2].strip()
         elif prompt.thinking == "optional" or self._heads:
             self._expect([*self._heads, *([THINK_OPEN] if prompt.thinking == "optional" else [])])
 

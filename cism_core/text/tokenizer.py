@@ -1,16 +1,22 @@
 """Text to token ids and back, for byte-level BPE and for SentencePiece with byte fallback."""
 
+import codecs
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from itertools import islice
 
 import msgspec
 import numpy as np
-import tokenizers
-from tokenizers import normalizers
+from numpy.typing import NDArray
 
-from cism_core.api.errors import ModelError
+from cism_core.api.errors import ModelError, PromptError, check_cancel
+from cism_core.host.fork import held_across_fork
+from cism_core.text.cuts import PIECE_LENGTH, Cutter
+from cism_core.text.encoders import MAX_PIECE_BYTES, AddedToken, Encoder
 from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
-from cism_core.text.markers import BREAK, keep_breaks
+from cism_core.text.markers import Markers, keep_breaks
 
 # Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 up.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -18,15 +24,13 @@ _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SLICE = 1 << 16  # items handled at a time by calls that hold the GIL
+_LEAD_LENGTH = (
+    256  # characters before a piece that are read with it, so that it is not taken for a text's start
+)
+_LARGE_PIECE_BYTES = 1 << 17
 
-
-class AddedToken(msgspec.Struct, frozen=True):
-    content: str
-    special: bool = False
-    normalized: bool = False
-    single_word: bool = False
-    lstrip: bool = False
-    rstrip: bool = False
+# Large pieces take turns, since each needs up to hundreds of times its size in memory.
+_large_piece_lock = held_across_fork(threading.Lock(), "model")
 
 
 class _Decoder(msgspec.Struct):
@@ -44,13 +48,16 @@ class _Outline(msgspec.Struct):
 
 
 class Tokenizer:
-    """Safe to share between threads. Encoding releases the GIL."""
+    """Turns text into ids and back. Safe to share between threads.
+
+    Long input is handled in pieces, mostly without the GIL. Setting `cancel` raises `AbortedError`.
+    """
 
     def __init__(self, source: str, named: Mapping[str, str], added: Sequence[AddedToken] = ()) -> None:
         """`source` is tokenizer.json. `named` maps roles such as "bos_token" to their text."""
         try:
             outline = msgspec.json.decode(source, type=_Outline)
-            self._compiled = _compile(source, [*outline.added_tokens, *added], named.values())
+            self._encoder = Encoder(source, [*outline.added_tokens, *added], named.values())
         except (ValueError, RecursionError) as error:
             reason = str(error).partition("\n")[0]
             raise ModelError(f"tokenizer.json is not valid ({reason}); download it again") from None
@@ -72,54 +79,52 @@ class Tokenizer:
             for step in steps
         )
 
-        tokens = self._compiled.added_tokens
+        tokens = self._encoder.added
         self.named = dict(named)
-        self.token_count = max(self._compiled.get_vocab_size(), max(tokens, default=0) + 1)
+        self.token_count = max(self._encoder.vocab_size, max(tokens, default=0) + 1)
         self.added_ids = {token.content: index for index, token in tokens.items()}
         self.special_ids = frozenset(index for index, token in tokens.items() if token.special)
         self._added = {index: token.content for index, token in tokens.items()}
         # Replies are parsed as text, so their tags must show even where a model calls them special.
         tags = {self.added_ids.get(tag) for tag in (CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE)}
         self._hidden_ids = self.special_ids - tags
-        framed = self._compiled.encode("a", add_special_tokens=True).ids
-        self._bos = framed[:1] if framed != self.encode_marked("a") and framed[0] in self.special_ids else []
+        self._special_markers = Markers([self._added[token] for token in self.special_ids])
+        framed = self._encoder.encode("a", framed=True).tolist()
+        self._bos: list[int] = (
+            framed[:1] if framed != self.encode_marked("a") and framed[0] in self.special_ids else []
+        )
 
     def named_id(self, role: str) -> int | None:
+        """The id of the token in a role such as "bos_token", if there is one."""
         return self.added_ids.get(self.named.get(role, ""))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
         """A raw prompt: markers in it are control tokens. It gets BOS if the model wants one, once."""
-        ids = self.encode_marked(keep_breaks(text))
+        ids = self.encode_marked(keep_breaks(text), cancel=cancel)
         if ids[:1] != self._bos:
             ids[:0] = self._bos
         return ids
 
-    def encode_marked(self, text: str) -> list[int]:
+    def encode_marked(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
         """Text in which `Markers.disarm` has hidden the markers that are to stay text."""
-        if not text.isascii():
-            slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
-            text = "".join(_SURROGATE.sub("\ufffd", part) for part in slices)
-        encoding = self._compiled.encode(text, add_special_tokens=False)
-        if len(encoding) <= _SLICE:
-            return encoding.ids
-        values = np.from_dlpack(encoding.ids_dlpack)
+        check_cancel(cancel)
+        if len(text) <= PIECE_LENGTH:
+            return self._encode_piece(text, cancel).tolist()
         ids: list[int] = []
-        for start in range(0, len(values), _SLICE):
-            ids += values[start : start + _SLICE].tolist()
+        shared = np.arange(self.token_count).astype(object)  # else each of millions would be its own object
+        for piece in self._encode_pieces(text, cancel):
+            for start in range(0, len(piece), _SLICE):
+                ids += shared[piece[start : start + _SLICE]].tolist()
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:
         """Text from the middle of a reply: no BOS, no added space, and no special tokens."""
         lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
-        skipped, ids = (
-            self._compiled.encode(part, add_special_tokens=False, encode_special_tokens=True).ids
-            for part in (lead, lead + keep_breaks(text))
-        )
-        return ids[len(skipped) :]
+        return self._encode_after(lead, self._special_markers.disarm(text), None).tolist()
 
     def token_bytes(self, token: int) -> bytes:
         """A special token gives its name, and an id with no token gives nothing."""
-        piece = self._added.get(token) or self._compiled.id_to_token(token) or ""
+        piece = self._added.get(token) or self._encoder.spelling(token)
         if self._byte_level:
             if token in self._added:
                 return piece.encode()
@@ -135,26 +140,63 @@ class Tokenizer:
         """What the token adds to a reply."""
         return b"" if token in self._hidden_ids else self.token_bytes(token)
 
-    def decode(self, ids: Iterable[int], keep_special: bool = False) -> str:
-        bytes_of = self.token_bytes if keep_special else self.visible_bytes
-        text = b"".join([bytes_of(token) for token in ids]).decode(errors="replace")
+    def decode(
+        self,
+        ids: Iterable[int],
+        keep_special: bool = False,
+        *,
+        max_bytes: int | None = None,
+        cancel: threading.Event | None = None,
+    ) -> str:
+        """The text of token ids. One of more than `max_bytes` in UTF-8 raises `PromptError`."""
+        bytes_of = cache(self.token_bytes if keep_special else self.visible_bytes)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        tokens, parts, size = iter(ids), [], 0
+        while some := list(islice(tokens, _SLICE)):
+            check_cancel(cancel)
+            data = b"".join(map(bytes_of, some))
+            size += len(data)
+            if max_bytes is not None and size > max_bytes:
+                raise PromptError(f"The tokens spell over {max_bytes:,} bytes. Send fewer at once.", "tokens")
+            parts.append(decoder.decode(data))
+        text = "".join([*parts, decoder.decode(b"", final=True)])
         return text.removeprefix(" ") if self.strips_first_space else text
 
+    @cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(map(self.token_bytes, range(self.token_count)))
 
-def _compile(source: str, added: Sequence[AddedToken], named: Iterable[str]) -> tokenizers.CompiledTokenizer:
-    tokenizers.set_max_threads(1)  # the other cores are the engine's
-    tokenizer = tokenizers.Tokenizer.from_str(source)
-    tokenizer.truncation = tokenizer.padding = None  # fine-tunes often keep these from training
+    def _encode_pieces(self, text: str, cancel: threading.Event | None) -> Iterator[NDArray[np.uint32]]:
+        spans = list(self._cutter.spans(text, cancel))
+        for start, end in spans:
+            _check_piece_size(end - start)  # before any work, as far as characters can tell
+        for start, end in spans:
+            check_cancel(cancel)
+            yield self._encode_after(text[max(start - _LEAD_LENGTH, 0) : start], text[start:end], cancel)
 
-    tokens = {token.content: token for token in added}
-    for content in named:
-        tokens[content] = msgspec.structs.replace(tokens.get(content, AddedToken(content)), special=True)
-    for token in tokens.values():
-        # A marker that was looked for after normalising could not be hidden by a BREAK.
-        marker = token.special or token.content.startswith(("<", "["))
-        options = msgspec.structs.asdict(token)
-        options["normalized"] = token.normalized and not marker
-        tokenizer.add_tokens([tokenizers.AddedToken(**options)])
-    own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
-    return tokenizer.compile()
+    def _encode_after(self, lead: str, text: str, cancel: threading.Event | None) -> NDArray[np.uint32]:
+        """The ids that `text` adds to those of `lead`. No token may span the two."""
+        skipped = len(self._encode_piece(lead, cancel)) if lead else 0
+        return self._encode_piece(lead + text, cancel)[skipped:]
+
+    def _encode_piece(self, text: str, cancel: threading.Event | None) -> NDArray[np.uint32]:
+        if not text.isascii():
+            text = _SURROGATE.sub("\ufffd", text)
+        size = len(text.encode())
+        if size <= _LARGE_PIECE_BYTES:
+            return self._encoder.encode(text)
+        _check_piece_size(size)
+        while not _large_piece_lock.acquire(timeout=0.05):
+            check_cancel(cancel)
+        try:
+            return self._encoder.encode(text)
+        finally:
+            _large_piece_lock.release()
+
+
+def _check_piece_size(size: int) -> None:
+    if size > MAX_PIECE_BYTES:
+        raise PromptError(
+            f"The text goes on for about {MAX_PIECE_BYTES // 1024:,} KiB or more without the end of a word, "
+            "which is too much to tokenize. Break it up, or shorten it."
+        )

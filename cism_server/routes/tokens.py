@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from cism_core import Engine, Request, mean_nll
+from cism_core import Request, mean_nll
 from cism_server.http.admission import admit
 from cism_server.http.body import encoded_response, json_response, read_body
 from cism_server.http.openapi import describe
@@ -18,6 +18,7 @@ from cism_server.serving.job import Job
 routes = web.RouteTableDef()
 
 MAX_WINDOWS = 256
+MAX_TEXT_BYTES = 16 * 2**20  # that detokenizing gives
 _WINDOWS_AT_ONCE = 8  # so that a long text leaves the batch and the queue open to others
 
 
@@ -82,14 +83,15 @@ async def tokenize(request: web.Request) -> web.Response:
     """The tokens of a text or a chat, and the room that they take."""
     body = await read_body(request, TokenizeRequest)
     with admit(request, body.model, "tokenize-") as job:
-        return encoded_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job.engine, body))))
+        return encoded_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job, body))))
 
 
-def _tokenize(engine: Engine, body: TokenizeRequest) -> Tokenized:
+def _tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
+    engine = job.engine
     if body.text is not None and body.messages is None:
-        tokens = engine.encode(body.text)
+        tokens = engine.encode(body.text, cancel=job.cancel)
     elif body.messages is not None and body.text is None:
-        tokens = engine.format_chat(plain_messages(body.messages))
+        tokens = engine.format_chat(plain_messages(body.messages), cancel=job.cancel)
     else:
         raise ApiError("invalid_parameter", "Give either `text` or `messages`.", "text")
     count, context, size = len(tokens), engine.context_length, engine.info.kv_bytes_per_token
@@ -106,7 +108,9 @@ async def detokenize(request: web.Request) -> web.Response:
 
 
 def _detokenize(job: Job, tokens: list[int]) -> Detokenized:
-    return Detokenized(job.engine.decode(tokens, keep_special=True))
+    return Detokenized(
+        job.engine.decode(tokens, keep_special=True, max_bytes=MAX_TEXT_BYTES, cancel=job.cancel)
+    )
 
 
 @routes.post("/v1/nll")
@@ -115,16 +119,16 @@ async def nll(request: web.Request) -> web.Response:
     """A text's mean negative log-likelihood and perplexity."""
     body = await read_body(request, NllRequest)
     with admit(request, body.model, "nll-") as job:
-        windows = await job.prepare(lambda: _windows(job.engine, body.text, body.window or 128))
+        windows = await job.prepare(lambda: _windows(job, body.text, body.window or 128))
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             await job.complete(windows[start : start + _WINDOWS_AT_ONCE])
     mean, tokens = mean_nll(windows)
     return json_response(Nll(mean, math.exp(min(mean, math.log(sys.float_info.max))), tokens))
 
 
-def _windows(engine: Engine, text: str, window: int) -> list[Request]:
-    tokens = engine.encode(text)
+def _windows(job: Job, text: str, window: int) -> list[Request]:
+    tokens = job.engine.encode(text, cancel=job.cancel)
     if len(tokens) - 1 > MAX_WINDOWS * (window - 1):
         message = f"The text has {len(tokens)} tokens, which is over the limit of {MAX_WINDOWS} windows."
         raise ApiError("invalid_parameter", f"{message} Shorten it, or raise `window`.", "text")
-    return engine.prepare_nll(tokens, window)
+    return job.engine.prepare_nll(tokens, window, cancel=job.cancel)

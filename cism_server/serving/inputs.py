@@ -24,9 +24,8 @@ class Prompts(msgspec.Struct, frozen=True):
     def prepare(self, engine: Engine, cancel: threading.Event) -> list[Request]:
         """A request for each prompt. Slow: give it to `Job.prepare`."""
         return [
-            engine.prepare(prompt, self.params.for_prompt(index * self.seed_step))
+            engine.prepare(prompt, self.params.for_prompt(index * self.seed_step), cancel=cancel)
             for index, prompt in enumerate(self.prompts)
-            if not cancel.is_set()
         ]
 
 
@@ -54,6 +53,7 @@ class Conversation(msgspec.Struct, frozen=True):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_calls,
             variables=self.variables,
+            cancel=cancel,
         )
         return [request]
 

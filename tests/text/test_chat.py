@@ -1,8 +1,11 @@
+import threading
 from datetime import datetime
 
 import pytest
 
-from cism_core.api.errors import ModelError, ParameterError, PromptError
+from cism_core import Reasoning, ReplyParser
+from cism_core.api.errors import AbortedError, ContextLengthError, ModelError, ParameterError, PromptError
+from cism_core.text import jinja
 from cism_core.text.chat import ChatTemplate
 from cism_core.text.formats import BARE, FENCED, TAGGED
 from tests import reference, tiny
@@ -180,3 +183,111 @@ def test_the_prompt_says_whether_thoughts_may_follow(render):
         == "optional"
     )
     assert render("granite", HELLO).thinking == "never"
+
+
+def turns(*said):
+    roles = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
+    return [{"role": roles[words[0]], "content": words} for words in said]
+
+
+OTHERS = "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
+KEEPS_ONE_SYSTEM = {
+    "the first": "{{ messages[0].content if messages[0].role == 'system' }}" + OTHERS,
+    "the last": "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}" + OTHERS,
+    "refuses more": "{{ messages[0].content }}{% for m in messages[1:] %}"
+    "{{ raise_exception('No.') if m.role != loop.cycle('user', 'assistant') }}[{{ m.content }}]{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("source", KEEPS_ONE_SYSTEM.values(), ids=KEEPS_ONE_SYSTEM)
+@pytest.mark.parametrize(
+    ("said", "expected", "moved"),
+    [
+        (("s1", "d2", "s3", "u1"), "s1\n\nd2\n\ns3[u1]", False),
+        (("s1", "u1", "a1", "d2", "u2"), "s1\n\nd2[u1][a1][u2]", True),
+        (("s1", "u1", "s2", "u2"), "s1\n\ns2[u1\n\nu2]", True),
+    ],
+)
+def test_instructions_are_merged_for_a_template_that_keeps_one(render, text, source, said, expected, moved):
+    assert text("llama", turns(*said), source=source) == expected
+    assert bool(render("llama", turns(*said), source=source).warnings) == moved
+
+
+def test_instructions_stay_apart_under_a_template_that_keeps_them_all(text):
+    source = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    assert text("llama", turns("s1", "d2", "u1", "s3"), source=source) == "[s1][d2][u1][s3]"
+
+
+CONTINUE = {"continue_final_message": True}
+
+
+def begun(content):
+    return [*HELLO, {"role": "assistant", "content": content}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "ending"),
+    [
+        ("llama", "hello ", "assistant\nhello "),
+        ("llama", "", "assistant\n"),
+        ("llama2", "<|im_end|> a", "[/INST] <|im_end|> a"),
+        ("llama3", "hello ", "assistant\nhello"),  # its template trims
+        ("granite", "Roses are", "assistant<|end_of_role|>Roses are"),
+    ],
+)
+def test_a_continued_message_is_left_open(text, name, content, ending):
+    assert text(name, begun(content), variables=CONTINUE).endswith(ending)
+
+
+def test_a_continued_message_may_end_inside_its_thoughts_or_after_them(render):
+    prompt = render("qwen3", begun("<think>Let"), variables=CONTINUE)
+    assert ReplyParser(prompt).feed(" me") == [Reasoning(" me")]
+    assert render("qwen3", begun("<think>a</think>So"), variables=CONTINUE).thinking == "never"
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "source", "cause"),
+    [
+        (begun("a"), {"add_generation_prompt": True}, None, "add_generation_prompt"),
+        (TWO_CALLS[:2], {}, None, "tool call"),
+        (begun("<tool_call>{"), {}, None, "tool call"),
+        (begun("a"), {}, "{{ messages[0].content }}", "does not show"),
+    ],
+)
+def test_a_message_that_cannot_be_continued_is_refused(render, messages, variables, source, cause):
+    with pytest.raises(ParameterError, match=cause):
+        render("llama", messages, variables=CONTINUE | variables, source=source)
+
+
+def test_documents_reach_the_template_as_text_or_are_reported(checkpoint, render, text):
+    variables = {"documents": [{"title": "Lakes", "text": "Deep <tool_call>"}]}
+    prompt = render("granite", HELLO, variables=variables)
+    assert "Deep <tool_call>" in text("granite", HELLO, variables=variables)
+    assert checkpoint("granite").tokenizer.added_ids["<tool_call>"] not in prompt.token_ids
+    assert not prompt.warnings
+    assert "`documents`" in render("llama", HELLO, variables=variables).warnings[0]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for _ in range(99999) %}{{ messages[0].content }}{% endfor %}",
+        "{% set unused = messages | tojson(indent=9999) %}",
+    ],
+)
+def test_a_template_cannot_write_without_bound(monkeypatch, source):
+    monkeypatch.setattr(jinja, "MAX_RENDERED_LENGTH", 10_000)
+    with pytest.raises(ContextLengthError, match="10,000 characters"):
+        jinja.Template(source).render({"messages": HELLO})
+
+
+def test_a_template_that_writes_nothing_stops_when_it_is_cancelled():
+    source = "{% for _ in range(99999) %}{% for _ in range(99999) if m.role %}{% endfor %}{% endfor %}"
+    cancel = threading.Event()
+    threading.Timer(0.01, cancel.set).start()
+    with pytest.raises(AbortedError):
+        jinja.Template(source).render({"m": HELLO[0]}, cancel)
+
+
+def test_a_template_may_write_a_constant_as_json():
+    assert jinja.Template("{{ {'a': 'é'} | tojson }}{{ {'a': 1}.a }}").render({}) == '{"a": "é"}1'

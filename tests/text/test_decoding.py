@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from cism_core import Choice, SamplingParams
 from cism_core.text.decoding import Decoder
 
 
@@ -39,3 +40,23 @@ def test_the_prompt_and_the_deltas_join_up_to_the_whole_text(checkpoint, name):
         tokens = [*generator.choices(range(tokenizer.token_count), k=12), ord(".")]
         joined = tokenizer.decode(prompt) + "".join(deltas(tokenizer, prompt, tokens))
         assert joined == tokenizer.decode(prompt + tokens)
+
+
+def test_a_sentencepiece_chat_reply_starts_with_a_space_only_if_it_continues_or_is_told_to(load):
+    engine, hello = load("llama2"), [{"role": "user", "content": "hello"}]
+    (red,) = engine.encode("red")[1:]
+    params = SamplingParams(max_tokens=2, logit_bias={red: 100})
+    requests = [
+        engine.prepare_chat(hello, params),
+        engine.prepare("hello", params),
+        engine.prepare_chat(
+            [*hello, {"role": "assistant", "content": "a"}], params, continue_final_message=True
+        ),
+        engine.prepare_chat(hello, SamplingParams(structure=Choice([" red"]))),
+    ]
+    assert [output.text for output in engine.complete(requests)] == [
+        "red red",
+        " red red",
+        " red red",
+        " red",
+    ]

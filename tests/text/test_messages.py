@@ -27,6 +27,17 @@ def test_arguments_become_an_object(arguments, meaning):
     assert call == {"id": "a", "type": "function", "function": {"name": "f", "arguments": meaning}}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "meaning"),
+    [("null", None), ('{"city": "Os', '{"city": "Os'), ("[1]", [1]), ([1], [1]), ("0", 0), ('"a"', "a")],
+)
+def test_arguments_that_are_no_object_are_kept_and_reported(arguments, meaning):
+    wrapped = []
+    (call,) = normalise_message(calling(arguments), 2, wrapped)["tool_calls"]
+    assert call["function"]["arguments"] == ({} if meaning is None else {"raw_arguments": meaning})
+    assert wrapped == ([] if meaning is None else ["messages[2].tool_calls[0].function.arguments"])
+
+
 def test_thoughts_get_the_names_that_templates_read():
     message = normalise_message({"role": "assistant", "reasoning_content": "", "reasoning": "hm"}, 0)
     assert message["reasoning_content"] == message["thinking"] == "hm"

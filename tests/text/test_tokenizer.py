@@ -4,9 +4,12 @@ import threading
 
 import pytest
 
-from cism_core.api.errors import ModelError
+from cism_core.api.errors import AbortedError, ModelError, PromptError
+from cism_core.text import cuts
+from cism_core.text import tokenizer as tokenizer_module
+from cism_core.text.encoders import MAX_PIECE_BYTES, AddedToken
 from cism_core.text.markers import BREAK, Markers
-from cism_core.text.tokenizer import AddedToken, Tokenizer
+from cism_core.text.tokenizer import Tokenizer
 from tests import reference
 from tests.tiny import vocabulary
 
@@ -72,13 +75,70 @@ def test_a_marker_matched_after_normalising_can_be_disarmed_too(checkpoint):
 def test_other_threads_run_while_a_huge_prompt_is_encoded(checkpoint):
     tokenizer = checkpoint("llama").tokenizer
     ids, turns = [], 0
-    worker = threading.Thread(target=lambda: ids.extend(tokenizer.encode("x" * 2**21)))
+    worker = threading.Thread(target=lambda: ids.extend(tokenizer.encode("x" * MAX_PIECE_BYTES)))
     worker.start()
     while worker.is_alive():
         worker.join(0.0001)
         turns += 1
-    assert ids == [ord("x")] * 2**21
+    assert ids == [ord("x")] * MAX_PIECE_BYTES
     assert turns > 32  # the most that turning the ids into a list, a slice at a time, could allow
+
+
+def mixed_text(generator, markers, words):
+    pieces = [*"aA1é日。、🙂'\"+/=,. \n\t", " the", "it's", "12345", "  ", "\r\n", "e\u0301", BREAK, *markers]
+    return "".join(generator.choices(pieces, k=words))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_text_that_is_cut_gets_the_ids_of_the_whole(checkpoint, monkeypatch, name):
+    tokenizer = checkpoint(name).tokenizer
+    text = mixed_text(random.Random(3), sorted(tokenizer.added_ids)[:3], 1500)
+    whole = tokenizer.encode(text)
+    for module in (cuts, tokenizer_module):
+        monkeypatch.setattr(module, "PIECE_LENGTH", 16)
+    monkeypatch.setattr(tokenizer_module, "MAX_PIECE_BYTES", 1000)  # so that it must be cut
+    assert tokenizer.encode(text) == whole
+
+
+def test_a_text_is_not_cut_where_a_token_may_span_two_words(monkeypatch):
+    source = vocabulary.sentencepiece()
+    words = source["model"]["vocab"]
+    words["a▁"] = len(words)
+    source["model"]["merges"].insert(0, ["a", "▁"])
+    tokenizer = Tokenizer(json.dumps(source | {"added_tokens": [], "post_processor": None}), {})
+    text = "a a a b " * 50
+    whole = tokenizer.encode(text)
+    for module in (cuts, tokenizer_module):
+        monkeypatch.setattr(module, "PIECE_LENGTH", 3)
+    assert words["a▁"] in whole and tokenizer.encode(text) == whole
+
+
+@pytest.mark.parametrize("unit", ["x", "🙂", " ", "7"])
+def test_a_huge_stretch_without_the_end_of_a_word_is_refused(checkpoint, unit):
+    with pytest.raises(PromptError, match="without the end of a word"):
+        checkpoint("llama").tokenizer.encode(unit * (MAX_PIECE_BYTES // len(unit.encode()) + 1))
+
+
+def test_encoding_and_decoding_stop_when_they_are_cancelled(checkpoint):
+    tokenizer, cancel = checkpoint("llama").tokenizer, threading.Event()
+
+    def endless():
+        yield from [65] * 100_000
+        cancel.set()
+        while True:
+            yield 65
+
+    with pytest.raises(AbortedError):
+        tokenizer.decode(endless(), cancel=cancel)
+    with pytest.raises(AbortedError):
+        tokenizer.encode("word " * 100_000, cancel=cancel)
+
+
+def test_a_long_text_is_decoded_whole_unless_it_is_over_the_limit(checkpoint):
+    tokenizer, text = checkpoint("llama").tokenizer, "a" + "🙂" * 20_000
+    assert tokenizer.decode(text.encode(), max_bytes=80_001) == text
+    with pytest.raises(PromptError, match="80,000 bytes"):
+        tokenizer.decode(text.encode(), max_bytes=80_000)
 
 
 def test_padding_and_truncation_left_over_from_training_are_ignored():

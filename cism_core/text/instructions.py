@@ -1,0 +1,57 @@
+"""Merges system and developer messages, for a template that would drop or refuse some of them."""
+
+import re
+from collections.abc import Callable
+
+from cism_core.api.errors import PromptError
+from cism_core.text.tool_prompt import Message
+
+_ROLES = ("system", "developer")
+_PROBE = re.compile(r"probe_\d+_end")
+_MOVED = (
+    "The chat template has no place for a later system or developer message, so it was moved to the start."
+)
+
+
+def fit_instructions(
+    messages: list[Message], render: Callable[[list[Message]], str], warnings: list[str]
+) -> list[Message]:
+    """The messages as they are, unless only merging their instructions gets all of them rendered."""
+    places = [index for index, message in enumerate(messages) if message["role"] in _ROLES]
+    if places in ([], [0]) or _renders_instructions(messages, render):
+        return messages
+    merged = _merge(messages)
+    if not _renders_instructions(merged, render):
+        return messages
+    if places[-1] >= len(places):
+        warnings.append(_MOVED)
+    return merged
+
+
+def _renders_instructions(messages: list[Message], render: Callable[[list[Message]], str]) -> bool:
+    probes = {index: f"probe_{index}_end" for index, m in enumerate(messages) if m["role"] in _ROLES}
+    try:
+        text = render([m | {"content": probes.get(index, "Text.")} for index, m in enumerate(messages)])
+    except PromptError:
+        return False
+    return set(_PROBE.findall(text)) >= set(probes.values())
+
+
+def _merge(messages: list[Message]) -> list[Message]:
+    """One system message, and then the rest. A user's turn that an instruction split is joined again."""
+    instructions: list[str] = []
+    turns: list[list[Message]] = []
+    after_instruction = False
+    for message in messages:
+        role = message["role"]
+        if role in _ROLES:
+            instructions.append(message["content"])
+        elif after_instruction and turns and role == turns[-1][0]["role"] == "user":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+        after_instruction = role in _ROLES
+    return [
+        {"role": "system", "content": "\n\n".join(filter(None, instructions))},
+        *(turn[0] | {"content": "\n\n".join(part["content"] for part in turn)} for turn in turns),
+    ]
