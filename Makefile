@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-4.0-350m
 CLIENTS ?= $(VENV)/clients
+TRANSFORMERS ?= $(VENV)/transformers
 OLDEST ?= $(VENV)/oldest
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
 .PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster
-.PHONY: test-emulated test-install test-oldest sanitize wheel clean
+.PHONY: test-emulated test-install test-oldest test-transformers sanitize wheel clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -18,6 +19,10 @@ test: $(VENV)/.extra-test
 
 test-clients: $(VENV)/.built $(CLIENTS)/.installed
 	CISM=$(BIN)/cism $(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
+
+# transformers needs the older line of tokenizers, so the text tests run again on that.
+test-transformers: $(VENV)/.built $(TRANSFORMERS)/.installed
+	PYTHONPATH="$(CURDIR)" $(TRANSFORMERS)/bin/pytest tests/text tests/beside_transformers $(ARGS)
 
 # Needs the cross-compiler, QEMU and SIMDe that .ci/run installs.
 test-emulated: $(VENV)/.extra-test
@@ -117,4 +122,12 @@ $(CLIENTS)/.installed: $(VENV)/.built
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
 	$(call list-extra,test-clients) > $@.txt
 	$(CLIENTS)/bin/pip install --quiet --requirement $@.txt
+	mv $@.txt $@
+
+# CISM's requirements and transformers, resolved together. CISM itself is read from here, as it was built.
+$(TRANSFORMERS)/.installed: pyproject.toml | $(VENV)/.built
+	test -x $(TRANSFORMERS)/bin/pip || $(PYTHON) -m venv $(TRANSFORMERS)
+	$(list-requirements) > $@.txt
+	$(call list-extra,test-transformers) >> $@.txt
+	$(TRANSFORMERS)/bin/pip install --quiet --no-compile --requirement $@.txt
 	mv $@.txt $@
