@@ -2,7 +2,6 @@
 
 from cism_core.native.kernels cimport CISM_FP32, GROUP, LANES, UNIT, Group, Unit, count_of, round_up
 from cism_core.native.matmul cimport borrow_matrix
-from cism_core.native.workspace cimport SLICE_TOKENS
 
 
 cdef class Builder:
@@ -63,15 +62,16 @@ cdef class Builder:
         return <void *><size_t>self.addresses[key]
 
     cdef float *rows(self, object key, size_t stride) except NULL:
-        """A shared buffer of floats: (SLICE_TOKENS, stride)."""
-        return <float *>self.shared((key, stride), SLICE_TOKENS * stride * sizeof(float))
+        """A shared buffer of floats: (slice_tokens, stride)."""
+        return <float *>self.shared((key, stride), self.workspace.slice_tokens * stride * sizeof(float))
 
     cdef Inputs inputs(self, str key, int size, size_t stride) except *:
         """A shared buffer whose first `size` floats in each row feed a matrix."""
         cdef int groups = count_of(size, GROUP)
+        cdef size_t tokens = self.workspace.slice_tokens
         cdef Group *codes = NULL
         if self.quantise:
-            codes = <Group *>self.shared((key, size, "codes"), SLICE_TOKENS * groups * sizeof(Group))
+            codes = <Group *>self.shared((key, size, "codes"), tokens * groups * sizeof(Group))
         return Inputs(self.rows((key, size), stride), stride, groups, codes)
 
     cdef void reserve_scratch(self, size_t floats) noexcept:

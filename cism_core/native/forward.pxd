@@ -3,7 +3,7 @@ from cism_core.native.paged_attention cimport Token
 from cism_core.native.sampler cimport Selection
 
 
-cdef struct Slice:  # up to SLICE_TOKENS tokens of a step
+cdef struct Slice:  # up to `Workspace.slice_tokens` tokens of a step
     const Network *network
     const Token *tokens
     int count

@@ -1,5 +1,6 @@
 """The one forward pass, from token ids to chosen tokens, for one slice of a step."""
 
+from libc.string cimport memcpy
 from openmp cimport omp_get_wtime
 
 from cism_core.native.kernels cimport UNIT, count_of
@@ -57,12 +58,22 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
         rows = min(LOGIT_ROWS, piece.selection_count - index * LOGIT_ROWS)
         place.selections = piece.selections + index * LOGIT_ROWS
         parallel_for(worker, rows, norm_for_head, &place)
+        if not wants_logits(place.selections, rows):
+            continue
         observe(&frame, net.head_site, &workspace.normed, rows)
         multiply(worker, &workspace.multiplier, &net.screen if net.screen.units else &net.head, 1,
                  &workspace.normed, rows, net.logits, net.logits_stride)
         end_stage(&frame, HEAD)
         parallel_for(worker, rows, sample_row, &place)
         end_stage(&frame, SAMPLE)
+
+
+cdef inline bint wants_logits(const Selection *selections, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        if selections[i].hidden_out == NULL:
+            return True
+    return False
 
 
 cdef void embed(void *context, int index, int _thread) noexcept nogil:
@@ -74,8 +85,11 @@ cdef void embed(void *context, int index, int _thread) noexcept nogil:
     cdef float *branch = workspace.branch + index * workspace.stride
     read_row(&net.embedding, token.id, stream)
     rescale(stream, net.embedding_scale, workspace.hidden_size)
+    if net.type_embedding.units:
+        read_row(&net.type_embedding, token.type, branch)
+        add_scaled(stream, branch, 1, workspace.hidden_size)
     if net.position_embedding.units:
-        read_row(&net.position_embedding, token.position, branch)
+        read_row(&net.position_embedding, net.first_position + token.position, branch)
         add_scaled(stream, branch, 1, workspace.hidden_size)
 
 
@@ -97,6 +111,8 @@ cdef void add_branch_and_norm(void *context, int token, int thread) noexcept nog
     add_branch(context, token, thread)
     apply_norm(workspace, &place.starting.input_norm, workspace.stream + row, workspace.hidden_size,
                workspace.normed.floats + row)
+    if place.starting.norm_stays:
+        memcpy(workspace.stream + row, workspace.normed.floats + row, workspace.hidden_size * sizeof(float))
     finish_input(workspace.tiles, &workspace.normed, token)
 
 
@@ -107,6 +123,8 @@ cdef void norm_for_head(void *context, int row, int _thread) noexcept nogil:
     cdef float *out = workspace.normed.floats + row * workspace.stride
     apply_norm(workspace, &place.network.final_norm, workspace.stream + token * workspace.stride,
                workspace.hidden_size, out)
+    if place.selections[row].hidden_out != NULL:
+        memcpy(place.selections[row].hidden_out, out, workspace.hidden_size * sizeof(float))
     rescale(out, place.network.logit_scale, workspace.hidden_size)
     finish_input(workspace.tiles, &workspace.normed, row)
 
@@ -114,6 +132,8 @@ cdef void norm_for_head(void *context, int row, int _thread) noexcept nogil:
 cdef void sample_row(void *context, int row, int thread) noexcept nogil:
     cdef const Network *net = (<Place *>context).network
     cdef float *logits = net.logits + row * net.logits_stride
+    if (<Place *>context).selections[row].hidden_out != NULL:
+        return
     if net.screen.units:
         rescore(net, row, thread, logits)
     select_token(&net.vocabulary, thread, logits, (<Place *>context).selections + row)

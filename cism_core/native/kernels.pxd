@@ -14,6 +14,7 @@ cdef extern from "isa/tiles.h" nogil:
         CISM_FP4
         CISM_SILU
         CISM_GELU_TANH
+        CISM_GELU
 
     size_t run_bytes "cism_run_bytes"(int format)
     size_t scales_offset "cism_scales_offset"(int format, size_t group)

@@ -13,6 +13,8 @@ cdef struct Network:
     Workspace workspace
     Matrix embedding
     Matrix position_embedding
+    int first_position
+    Matrix type_embedding
     float embedding_scale
     Sublayer *sublayers  # each layer's mixer, then its feed-forward
     int sublayer_count

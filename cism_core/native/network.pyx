@@ -1,12 +1,12 @@
 """Turns an architecture and its packed weights into the structs and buffers of the forward pass."""
 
-from cism_core.native.kernels cimport CISM_FP32, CISM_INT8, UNIT, round_up
+from cism_core.native.kernels cimport CISM_FP32, CISM_INT8, TOKEN_TILE, UNIT, round_up
 from cism_core.native.layers.attention cimport build_attention
 from cism_core.native.layers.mlp cimport build_mlp
 from cism_core.native.matmul cimport borrow_matrix
 from cism_core.native.paged_attention cimport KvPool
 from cism_core.native.sampler cimport prepare_scratch
-from cism_core.native.workspace cimport ROW_GAP
+from cism_core.native.workspace cimport ROW_GAP, SLICE_TOKENS
 
 from cism_core.native.paged_attention import block_bytes
 from cism_core.spec.layers import Attention, Mlp
@@ -19,7 +19,11 @@ cdef void build_network(Network *network, Builder builder, object architecture, 
 
     network.embedding = builder.matrix("embedding")
     network.position_embedding = builder.matrix("position_embedding")
-    if {network.embedding.first.format, network.position_embedding.first.format} - {CISM_FP32, CISM_INT8}:
+    network.first_position = architecture.first_position
+    network.type_embedding = builder.matrix("type_embedding")
+    formats = {network.embedding.first.format, network.position_embedding.first.format,
+               network.type_embedding.first.format}
+    if formats - {CISM_FP32, CISM_INT8}:
         raise ValueError("embeddings must be fp32 or int8")
     network.embedding_scale = architecture.embedding_scale
 
@@ -40,6 +44,7 @@ cdef void build_network(Network *network, Builder builder, object architecture, 
 
 
 cdef void build_sublayer(Sublayer *sublayer, Builder builder, object kind) except *:
+    sublayer.norm_stays = kind.norm_stays
     if isinstance(kind, Attention):
         build_attention(sublayer, builder, kind)
     elif isinstance(kind, Mlp):
@@ -54,6 +59,9 @@ cdef void build_workspace(Workspace *workspace, Builder builder, object architec
     workspace.tiles = workspace.multiplier.tiles = tiles
     workspace.kv_pool = <KvPool *>builder.arena.zeros(1, sizeof(KvPool))
     workspace.kv_pool[0] = KvPool(NULL, block_bytes(architecture, half), half)
+    workspace.slice_tokens = SLICE_TOKENS
+    if architecture.is_encoder:  # rows cost nothing until a sequence is long enough to touch them
+        workspace.slice_tokens = max(SLICE_TOKENS, round_up(architecture.max_context, TOKEN_TILE))
     workspace.hidden_size = architecture.hidden_size
     workspace.centre = architecture.norm == "layer"
     workspace.norm_eps = architecture.norm_eps
@@ -68,7 +76,8 @@ cdef void build_head(Network *network, Builder builder, object architecture, int
     network.final_norm = builder.norm("final_norm")
     network.logit_scale = architecture.logit_scale
     network.head = network.embedding if architecture.tied_head else builder.matrix("head")
-    network.head_site = builder.site(architecture.head.part)
+    if architecture.has_head:
+        network.head_site = builder.site(architecture.head.part)
     if "screen" in builder.untaken:
         network.screen = borrow_matrix(builder.arena, builder.take("screen"), vocab_size,
                                        architecture.hidden_size)

@@ -7,6 +7,8 @@ cdef struct Token:
     int id
     int position
     const int *block_table
+    int last_visible  # its own position or, in an encoder, the last of its sequence
+    int type
 
 
 cdef struct KvPool:

@@ -73,9 +73,14 @@ cdef inline int position_of(const PagedAttention *attention, const Schedule *pla
     return plan.tokens[tile.first_token].position + (tile.first_row + row) // attention.group
 
 
+cdef inline const Token *token_of(const PagedAttention *attention, const Schedule *plan,
+                                  const QueryTile *tile, int row) noexcept nogil:
+    return plan.tokens + tile.first_token + (tile.first_row + row) // attention.group
+
+
 cdef inline int spans_of(const PagedAttention *attention, const Schedule *plan,
                          const QueryTile *tile) noexcept nogil:
-    return position_of(attention, plan, tile, tile.rows - 1) // SPAN + 1
+    return token_of(attention, plan, tile, tile.rows - 1).last_visible // SPAN + 1
 
 
 cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int count,
@@ -146,6 +151,13 @@ cdef inline int first_seen(const AttentionPass *job, int position) noexcept nogi
     return max(0, position + 1 - job.window) if job.window else 0
 
 
+cdef inline int last_seen(const AttentionPass *job, const QueryTile *tile, int row) noexcept nogil:
+    cdef const Token *token = token_of(job.attention, job.plan, tile, row)
+    if job.window and token.last_visible - token.position >= job.window:
+        return token.position + job.window - 1
+    return token.last_visible
+
+
 cdef inline float *piece_of(const AttentionPass *job, const QueryTile *tile, int kv_head,
                             int span) noexcept nogil:
     cdef size_t number = kv_head * job.plan.spans + tile.first_span + span
@@ -159,7 +171,8 @@ cdef void span_task(void *context, int task, int thread) noexcept nogil:
     while tile.first_span > span:
         tile -= 1
     span -= tile.first_span
-    if span >= first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN:
+    cdef int first = first_seen(job, position_of(job.attention, job.plan, tile, 0))
+    if first // SPAN <= span <= last_seen(job, tile, tile.rows - 1) // SPAN:
         attend_span(job, tile, kv_head, span, job.scratch + thread * job.scratch_stride,
                     piece_of(job, tile, kv_head, span))
 
@@ -176,7 +189,7 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
     cdef float inverse
     cdef int span, row, i, position
     cdef int first_span = first_seen(job, position_of(attention, job.plan, tile, 0)) // SPAN
-    for span in range(first_span, spans_of(attention, job.plan, tile)):
+    for span in range(first_span, last_seen(job, tile, tile.rows - 1) // SPAN + 1):
         if job.plan.split:
             piece = piece_of(job, tile, kv_head, span)
         else:
@@ -185,7 +198,7 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
             position = position_of(attention, job.plan, tile, row)
             if span == first_seen(job, position) // SPAN:
                 memcpy(merged + row * size, piece + row * size, size * sizeof(float))
-            elif first_seen(job, position) // SPAN < span <= position // SPAN:
+            elif first_seen(job, position) // SPAN < span <= last_seen(job, tile, row) // SPAN:
                 attention.tiles.merge_softmax(merged + row * size, piece + row * size, attention.width)
     for row in range(tile.first_row, tile.first_row + tile.rows):
         out = job.out + (tile.first_token + row // attention.group) * job.out_stride
@@ -218,7 +231,7 @@ cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_he
     """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
     cdef const PagedAttention *attention = job.attention
     cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
-    cdef int last = position_of(attention, job.plan, tile, tile.rows - 1)
+    cdef int last = last_seen(job, tile, tile.rows - 1)
     cdef int start = first_seen(job, position_of(attention, job.plan, tile, 0)) // LANES * LANES
     start = max(start, span * SPAN)
     # Values are read up to the tile's last position only: what lies beyond is stale.
@@ -243,7 +256,7 @@ cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_he
         position = position_of(attention, job.plan, tile, row)
         for i in range(min(first_seen(job, position) - start, blocks * LANES)):
             line[i] = -INFINITY
-        for i in range(max(0, position + 1 - start), blocks * LANES):
+        for i in range(max(0, last_seen(job, tile, row) + 1 - start), blocks * LANES):
             line[i] = -INFINITY
         piece[row * size] = attention.tiles.maximum(line, blocks * LANES)
         piece[row * size + 1] = attention.tiles.exponentiate(line, blocks * LANES, piece[row * size], 1, line)

@@ -38,6 +38,7 @@ cdef struct Selection:  # a `Readout`, and its answer
     int bans
     const int *banned
     float *logits_out  # or NULL
+    float *hidden_out  # or NULL. With one, it wants no logits.
     int top_logprobs  # how many to report; -1 asks for no logprobs at all
     int token  # -1 until it is known, and still if none could be chosen
     float logprob

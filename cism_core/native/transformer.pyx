@@ -16,7 +16,8 @@ cdef class Transformer:
     cdef Network network
     cdef Arena arena, scratch, pool
     cdef dict sites
-    cdef int max_context, blocks
+    cdef int max_context, token_types, blocks
+    cdef bint is_encoder
     cdef readonly int threads
 
     def __cinit__(self, architecture, weights, *, int token_count, str kernel, int threads,
@@ -26,6 +27,8 @@ cdef class Transformer:
         build_network(&self.network, builder, architecture, token_count, find_tiles(kernel), half_kv)
         self.sites = builder.sites
         self.max_context = architecture.max_context
+        self.token_types = architecture.token_types
+        self.is_encoder = architecture.is_encoder
         self.set_threads(threads)
 
     def set_threads(self, int threads):
@@ -58,6 +61,8 @@ cdef class Transformer:
         for chunk in chunks:
             if not 0 <= chunk.start < chunk.end <= self.max_context:
                 raise ValueError(f"positions {chunk.start} to {chunk.end} are not in the model's context")
+            if self.is_encoder and chunk.start:
+                raise ValueError("an encoder's chunk must be its whole sequence")
             token_count += chunk.end - chunk.start
             selection_count += len(chunk.readouts)
         cdef Token *tokens = <Token *>arena.zeros(token_count, sizeof(Token))
@@ -86,10 +91,12 @@ cdef class Transformer:
         for i in range(count_of(end, LANES)):
             if not 0 <= block_table[i] < self.blocks:
                 raise ValueError(f"block {block_table[i]} is outside the pool of {self.blocks}")
+        cdef int second_text = end if chunk.second_text is None or self.token_types < 2 else chunk.second_text
         for i in range(start, end):
             if not 0 <= ids[i] < vocab_size:
                 raise ValueError(f"token id {ids[i]} is outside the vocabulary of {vocab_size}")
-            tokens[first + i - start] = Token(ids[i], i, block_table)
+            tokens[first + i - start] = Token(ids[i], i, block_table, end - 1 if self.is_encoder else i,
+                                              i >= second_text)
         if not chunk.readouts:
             return
         cdef const Rules *rules = read_rules(&self.network.vocabulary, arena, chunk, ids)
@@ -97,6 +104,11 @@ cdef class Transformer:
             read_readout(&self.network.vocabulary, arena, readout, selections + i)
             if not (selections[i - 1].position if i else start) <= selections[i].position < end:
                 raise ValueError("a chunk's readouts must lie inside it, in rising order")
+            if readout.hidden is not None:
+                selections[i].hidden_out = <float *>arena.borrow(readout.hidden, "f",
+                                                                 self.network.workspace.hidden_size, True)
+            elif not self.network.head.units:
+                raise ValueError("the model has no head to give logits")
             selections[i].rules = rules
             selections[i].token_index = first + selections[i].position - start
 
@@ -104,16 +116,27 @@ cdef class Transformer:
                         int selection_count) except -1 nogil:
         cdef Selection *end = selections + selection_count
         cdef Slice piece
-        cdef int i, first
+        cdef int first = 0
         piece.network = &self.network
-        for i in range(count_of(count, SLICE_TOKENS)):
-            first = i * SLICE_TOKENS
+        while first < count:
             piece.tokens = tokens + first
             piece.first_index = first
-            piece.count = min(SLICE_TOKENS, count - first)
+            piece.count = slice_length(piece.tokens, count - first)
             piece.selections = selections
             while selections < end and selections.token_index < first + piece.count:
                 selections += 1
             piece.selection_count = selections - piece.selections
             run_slice(&piece, self.threads)
+            first += piece.count
         return 0
+
+
+cdef int slice_length(const Token *tokens, int count) noexcept nogil:
+    """Up to SLICE_TOKENS tokens, without parting any from one that it sees. So it may take more."""
+    cdef int following, length = 0
+    while length < count:
+        following = length + 1 + tokens[length].last_visible - tokens[length].position
+        if length and following > SLICE_TOKENS:
+            break
+        length = following
+    return length

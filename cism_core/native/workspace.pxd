@@ -24,11 +24,12 @@ cdef struct Workspace:  # what all the layers share
     const Tiles *tiles
     Multiplier multiplier
     KvPool *kv_pool
+    int slice_tokens  # the most in a slice: SLICE_TOKENS, or an encoder's longest sequence if that is more
     int hidden_size
     bint centre  # LayerNorm, not RMSNorm
     float norm_eps
 
-    # Each (SLICE_TOKENS, stride)
+    # Each (slice_tokens, stride)
     float *stream  # the residual stream
     Inputs normed  # the stream, normed: what a sublayer reads
     float *branch  # what a sublayer writes, to be added to the stream
@@ -51,6 +52,7 @@ cdef struct Frame:  # one thread's view of a slice
 
 cdef struct Sublayer:  # a mixer or a feed-forward, as a module of layers/ builds it
     Norm input_norm  # from the stream to `normed`
+    bint norm_stays  # `normed` replaces the stream
     Norm branch_norm
     int input_site
     const Matrix *first_matrices  # those that read `normed`, which the sublayer before prefetches

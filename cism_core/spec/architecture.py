@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from cism_core.spec.layers import Activation, KvShape, Layer, Sublayer
+from cism_core.spec.layers import Activation, KvShape, Layer, Sublayer, TwoWayAttention
 from cism_core.spec.tensors import TensorSpec
 
 
@@ -22,6 +22,9 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     norm_eps: float
     biases: frozenset[str] = frozenset()  # the norms and projections that add one, by part
     learned_positions: bool = False  # a position has an embedding, which is added to the token's
+    first_position: int = 0  # the row of those embeddings that position 0 takes
+    token_types: int = 0  # so does each of this many types, which tell the two texts of a pair apart
+    has_head: bool = True  # without one, it gives hidden states and no logits
     tied_head: bool = False  # the embedding serves as the head
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each branch as it is added to the stream
@@ -40,12 +43,17 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
             for number, sublayer in self.sublayers()
             for spec in sublayer.tensors(self.hidden_size)
         ]
-        weights += [TensorSpec("final_norm", (self.hidden_size,), "norm"), self.head]
+        weights.append(TensorSpec("final_norm", (self.hidden_size,), "norm"))
+        if self.has_head:
+            weights.append(self.head)
         if not self.tied_head:
             weights.append(TensorSpec("embedding", self.head.shape, "embedding"))
         if self.learned_positions:
-            shape = (self.max_context, self.hidden_size)
+            shape = (self.first_position + self.max_context, self.hidden_size)
             weights.append(TensorSpec("position_embedding", shape, "position_embedding"))
+        if self.token_types:
+            shape = (self.token_types, self.hidden_size)
+            weights.append(TensorSpec("type_embedding", shape, "position_embedding"))
 
         specs = []
         for weight in weights:
@@ -61,9 +69,15 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         return TensorSpec(part, (self.vocab_size, self.hidden_size), "head", "head_input")
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether its attention looks both ways."""
+        return isinstance(self.layers[0].mixer, TwoWayAttention)
+
+    @property
     def caches(self) -> list[KvShape]:
-        """What the layers keep of a sequence, in their order."""
-        return [sublayer.cache for _, sublayer in self.sublayers() if sublayer.cache]
+        """What the layers keep of a sequence, in their order. An encoder's all take turns in one."""
+        caches = [sublayer.cache for _, sublayer in self.sublayers() if sublayer.cache]
+        return caches[:1] if self.is_encoder else caches
 
     @property
     def multiplications_per_token(self) -> int:

@@ -32,7 +32,7 @@ class Sampler(msgspec.Struct, frozen=True):
 
 
 class Readout(msgspec.Struct):
-    """A position whose logits are wanted: they predict the token at `position + 1`."""
+    """A position whose logits are wanted, which predict the token at `position + 1`; or its hidden state."""
 
     position: int
     token: int | None = None  # a known token to score, in place of sampling one
@@ -40,6 +40,7 @@ class Readout(msgspec.Struct):
     allowed: NDArray[np.int32] | None = None  # token t is bit t % 32 of word t // 32
     banned: Sequence[int] = ()
     logits: NDArray[np.float32] | None = None  # if given, filled with the raw logits: (vocab,)
+    hidden: NDArray[np.float32] | None = None  # if given, filled with the last norm's output: no logits then
 
 
 class Chunk(msgspec.Struct):
@@ -47,6 +48,7 @@ class Chunk(msgspec.Struct):
 
     Every layer stores the whole step's keys and values before it attends, so a chunk may read
     blocks that another chunk of the same step fills. Two chunks must not fill the same block.
+    An encoder's chunk is its whole sequence.
     """
 
     tokens: "array[int]"  # typecode "i": the sequence from its first token, drafts included
@@ -55,6 +57,7 @@ class Chunk(msgspec.Struct):
     block_table: "array[int]"  # typecode "i": covers positions 0 to end - 1
     readouts: Sequence[Readout] = ()
     sampler: Sampler = Sampler()
+    second_text: int | None = None  # in a pair, the position from which tokens are of the second type
 
 
 class Reading(msgspec.Struct):

@@ -12,7 +12,7 @@ import msgspec
 
 from cism_core.spec.tensors import TensorSpec
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -34,6 +34,7 @@ class Sublayer(msgspec.Struct, frozen=True, kw_only=True):
     """A mixer or a feed-forward. It reads the normed residual stream, and adds a branch to it."""
 
     branch_norm: bool = False  # the branch is normed before it is added
+    norm_stays: bool = False  # what it reads replaces the stream, so its norm acts as a post-norm
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         """Its tensors in their order of use, without their biases."""
@@ -88,6 +89,23 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     def multiplications_per_position(self) -> int:
         """Each head scores the position's key, and weighs its value."""
         return 2 * self.heads * self.head_size
+
+
+class TwoWayAttention(Attention, frozen=True, kw_only=True):
+    """An encoder's attention. A query sees later positions too, and its window reaches both ways.
+
+    So a sequence is computed whole, and nothing of it is read again.
+    """
+
+    @property
+    def cache(self) -> KvShape:
+        """The keys and values of the whole sequence, for as long as this layer runs."""
+        return KvShape(self.kv_heads, self.head_size, None)
+
+    @property
+    def multiplications_per_position(self) -> int:
+        """There are as many later positions as earlier ones."""
+        return 4 * self.heads * self.head_size
 
 
 class Mlp(Sublayer, frozen=True, kw_only=True):

@@ -81,7 +81,7 @@ static void check_rows(const cism_tiles *tiles) {
     for (int row = 0; row + 1 < ROWS; row++) {
         const float *x = inputs[row], *y = inputs[row + 1];
         tiles->normalise(x, 101, row % 2, 1e-5f, y, out);
-        tiles->activate(row % 2 ? CISM_SILU : CISM_GELU_TANH, out, row % 3 ? y : NULL, 101);
+        tiles->activate(row % (CISM_GELU + 1), out, row % 2 ? y : NULL, 101);
         note(out, sizeof(float) * 101);
         const float peak = tiles->maximum(x, WIDE);
         note_float(peak);

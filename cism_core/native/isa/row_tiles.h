@@ -74,12 +74,28 @@ TILE void normalise(const float *x, int count, int centre, float eps, const floa
     for (int i = 0; i < count; i += WIDTH) store(out + i, (load(x + i) - shift) * scale * load(weight + i));
 }
 
+/* SiLU and the tanh GELU are both x * sigmoid(gain), since (1 + tanh(y)) / 2 = sigmoid(2y). */
+INLINE floats times_sigmoid(floats x, floats gain) {
+    return choose(gain < -60.0f, splat(0), x / (exponential(-gain) + 1));
+}
+
+/* x times the normal distribution, whose tail is within 1e-7 by Abramowitz and Stegun's 26.2.17. */
+INLINE floats gelu(floats x) {
+    const floats t = 1 / fused(magnitude(x), splat(0.2316419f), splat(1));
+    floats series = fused(t, splat(0.5307027145f), splat(-0.7265760135f));
+    series = fused(t, series, splat(0.7107068705f));
+    series = fused(t, series, splat(-0.142248368f));
+    series = fused(t, series, splat(0.127414796f));
+    const floats tail = t * series * exponential(x * x * -0.5f);
+    return x * choose(x < 0.0f, tail, 1 - tail);
+}
+
 TILE void activate(int kind, float *x, const float *times, int count) {
     for (int i = 0; i < count; i += WIDTH) {
-        /* Both are x * sigmoid(gain), since (1 + tanh(y)) / 2 = sigmoid(2y). */
         const floats value = load(x + i);
-        const floats gain = kind == CISM_SILU ? value : value * (value * value * 0.0713548163f + 1.59576912f);
-        const floats result = choose(gain < -60.0f, splat(0), value / (exponential(-gain) + 1));
+        const floats result = kind == CISM_GELU   ? gelu(value)
+                              : kind == CISM_SILU ? times_sigmoid(value, value)
+                              : times_sigmoid(value, value * (value * value * 0.0713548163f + 1.59576912f));
         store(x + i, times ? result * load(times + i) : result);
     }
 }

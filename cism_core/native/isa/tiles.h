@@ -77,7 +77,7 @@ typedef struct {
     int32_t start; /* CISM_ROUNDER_BITS - 128 * sum(codes): cancels the 128 in CISM_INT8's codes */
 } cism_group;
 
-enum { CISM_SILU, CISM_GELU_TANH };
+enum { CISM_SILU, CISM_GELU_TANH, CISM_GELU };
 
 /* Rows of floats, and the blocks that they are multiplied with. */
 typedef struct {

@@ -11,9 +11,11 @@ from cism_core.native.paged_attention cimport (
 )
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
-    ATTEND, OUTPUT, QKV, ROTATE, ROW_GAP, SLICE_TOKENS, Frame, Norm, Workspace, apply_norm, end_stage,
+    ATTEND, OUTPUT, QKV, ROTATE, ROW_GAP, Frame, Norm, Workspace, apply_norm, end_stage,
     observe, prefetch_following, rescale,
 )
+
+from cism_core.spec.layers import TwoWayAttention
 
 
 cdef struct Rotation:  # shared by the layers that have the same rope
@@ -68,11 +70,13 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     cdef bint first_with_heads = not builder.has_shared(heads)
     layer.paged = <PagedAttention *>builder.shared(heads, sizeof(PagedAttention))
     if first_with_heads:
-        prepare_attention(layer.paged, builder.arena, workspace.tiles, workspace.kv_pool, kind, SLICE_TOKENS)
+        prepare_attention(layer.paged, builder.arena, workspace.tiles, workspace.kv_pool, kind,
+                          workspace.slice_tokens)
         builder.reserve_scratch(max(attention_scratch(layer.paged), <size_t>2 * layer.paged.width))
         sublayer.plan = plan_attention
     layer.kv_offset = builder.kv_offset
-    builder.kv_offset += LANES * token_bytes(kind.cache, workspace.kv_pool.half)
+    if not isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
+        builder.kv_offset += LANES * token_bytes(kind.cache, workspace.kv_pool.half)
 
     layer.projected_stride = round_up(queries, UNIT) + 2 * round_up(keys, UNIT) + ROW_GAP
     layer.projected = builder.rows("projected", layer.projected_stride)

@@ -1,13 +1,13 @@
 """The dense MLP as a feed-forward."""
 
-from cism_core.native.kernels cimport CISM_GELU_TANH, CISM_SILU, UNIT, round_up
+from cism_core.native.kernels cimport CISM_GELU, CISM_GELU_TANH, CISM_SILU, UNIT, round_up
 from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
     ACTIVATE, DOWN, GATE_UP, ROW_GAP, Frame, Workspace, end_stage, observe, prefetch_following,
 )
 
-cdef dict ACTIVATIONS = {"silu": CISM_SILU, "gelu_tanh": CISM_GELU_TANH}
+cdef dict ACTIVATIONS = {"silu": CISM_SILU, "gelu_tanh": CISM_GELU_TANH, "gelu": CISM_GELU}
 
 
 cdef struct MlpLayer:
