@@ -4,22 +4,19 @@ import asyncio
 import os
 import shutil
 import sys
-import threading
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from subprocess import PIPE
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
-from cism_core import DraftLength, Engine, Option, Progress, SettingError, ThreadCount, open_checkpoint
+from cism_core import DraftLength, Engine, Option, SettingError, ThreadCount, open_checkpoint
 from cism_server.measure import torch_baseline
+from cism_server.measure.workbench import Speed, Workbench
 from cism_server.serving.recipe import Recipe
 
 ProbeTokens = Annotated[int, Meta(ge=2, le=2048)]
-OnEngineThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 _NOTICE = (
     "The harbour office opens at eight and closes at five. Boats that arrive later may tie up at the "
@@ -28,6 +25,7 @@ _NOTICE = (
 )
 _PROMPT = f"Notice:\n{_NOTICE}\n\nThe same notice again, word for word:\nThe harbour"
 _TORCH_SECONDS = 1800
+_CANCEL_CHECK_SECONDS = 0.1
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -49,14 +47,6 @@ class Plan(msgspec.Struct, kw_only=True):
         bool | None, Option("command", "", "time transformers too, in this Python or in $CISM_TORCH_PYTHON")
     ] = None
     compile: Annotated[bool | None, Option("command", "", "the same, through torch.compile")] = None
-
-
-class Speed(msgspec.Struct):
-    """How fast one generation ran."""
-
-    prefill_tokens_per_second: float
-    decode_tokens_per_second: float
-    spec_accept_rate: float | None = None
 
 
 class Trial(Speed, kw_only=True):
@@ -86,82 +76,59 @@ class SweepResult(msgspec.Struct):
         self.best[sweep] = max(rivals, key=lambda trial: trial.decode_tokens_per_second).setting
 
 
-def _time(
-    engine: Engine, prompt: list[int], tokens: int, threads: int, spec_k: int, cancel: threading.Event
-) -> Speed:
-    engine.model.threads = threads
-    engine.generate(prompt[:1], 2)  # pages in the weights, and starts the threads
-    request = engine.generate(
-        prompt, tokens, ignore_eos=True, spec_k=spec_k, repetition_penalty=1, cancel=cancel
-    ).request
-    timings, usage = request.timings, request.usage
-    accepted = usage.spec_accepted / usage.spec_proposed if usage.spec_proposed else None
-    return Speed(1000 * len(prompt) / timings.prefill_ms, timings.tokens_per_second, accepted)
-
-
-async def sweep(
-    recipe: Recipe, plan: Plan, on_engine_thread: OnEngineThread, progress: Progress
-) -> SweepResult:
+async def sweep(recipe: Recipe, plan: Plan, bench: Workbench) -> SweepResult:
     """Measures a private copy of the model, so that a served one keeps its settings."""
-
-    async def load(recipe: Recipe) -> Engine:
-        engine = await recipe.load_in_background(progress)
-        engine.configure(prefix_cache=False)
-        return engine
-
-    engine = await load(recipe)
-    info, tokens = engine.info, plan.max_tokens or 64
-    prompt = engine.encode(_PROMPT)
-    result = SweepResult(recipe.name, info.precision, info.kernel, info.threads, len(prompt), tokens)
-
-    async def time(threads: int = info.threads, spec_k: int = 0) -> Speed:
-        cancel = threading.Event()
-        try:
-            speed: Speed = await on_engine_thread(
-                partial(_time, engine, prompt, tokens, threads, spec_k, cancel)
+    async with bench.copy(recipe, bench.report) as engine:
+        info, tokens = engine.info, plan.max_tokens or 64
+        prompt = engine.encode(_PROMPT)
+        if len(prompt) + tokens > info.context_length:
+            raise SettingError(
+                f"The benchmark needs a context of {len(prompt) + tokens} tokens. Lower max_tokens."
             )
-        finally:
-            cancel.set()  # if the sweep is cancelled, a long trial must not keep the process from ending
-        return speed
-
-    if len(prompt) + tokens > info.context_length:
-        engine.close()
-        raise SettingError(
-            f"The benchmark needs a context of {len(prompt) + tokens} tokens. Lower max_tokens."
-        )
-    doublings = [2**n for n in range(8) if 2**n < info.threads]
-    sweeps = {
-        "threads": [*doublings, info.threads] if plan.thread_sweep is None else plan.thread_sweep,
-        "spec_k": [0, 2, 4, 8, 12, 16] if plan.spec_sweep is None else plan.spec_sweep,
-    }
-    progress("first run", 0)
-    baseline = await time()
-    for name, values in sweeps.items():
-        for done, value in enumerate(values, 1):
-            result.add(name, value, await time(**{name: value}))
-            progress(f"sweep {name}", done / len(values))
-    if sweeps["spec_k"]:
-        result.notes.append("The prompt asks for a copy of a text, which is speculation's best case.")
-    await on_engine_thread(engine.close)
+        result = SweepResult(recipe.name, info.precision, info.kernel, info.threads, len(prompt), tokens)
+        bench.report("first run", 0)
+        baseline = await bench.time(engine, prompt, tokens)
+        await _add_settings(result, engine, prompt, plan, bench)
 
     if plan.bench_act_int8 is not False and info.precision != "fp32":
         other = "fp32" if info.act_precision == "int8" else "int8"
-        engine = await load(recipe.changed(act_precision=other))
-        progress("sweep act_precision", 0)
-        result.add("act_precision", info.act_precision, baseline)
-        result.add("act_precision", other, await time())
-        await on_engine_thread(engine.close)
+        async with bench.copy(recipe.changed(act_precision=other), bench.report) as engine:
+            bench.report("sweep act_precision", 0)
+            result.add("act_precision", info.act_precision, baseline)
+            result.add("act_precision", other, await bench.time(engine, prompt, tokens))
     elif plan.bench_act_int8:
         result.notes.append("int8 activations were skipped: they need quantised weights.")
 
     if plan.include_torch or plan.compile:
         result.add("runtime", f"CISM {info.precision}", baseline)
-        progress("torch baseline", 0)
-        await _add_torch(result, recipe, prompt, bool(plan.compile))
+        bench.report("torch baseline", 0)
+        await _add_torch(result, recipe, prompt, bool(plan.compile), bench)
     return result
 
 
-async def _add_torch(result: SweepResult, recipe: Recipe, prompt: list[int], compiled: bool) -> None:
+async def _add_settings(
+    result: SweepResult, engine: Engine, prompt: list[int], plan: Plan, bench: Workbench
+) -> None:
+    async def time(threads: int = result.threads, spec_k: int = 0) -> Speed:
+        engine.model.threads = threads
+        return await bench.time(engine, prompt, result.max_tokens, spec_k)
+
+    doublings = [2**n for n in range(8) if 2**n < result.threads]
+    sweeps = {
+        "threads": [*doublings, result.threads] if plan.thread_sweep is None else plan.thread_sweep,
+        "spec_k": [0, 2, 4, 8, 12, 16] if plan.spec_sweep is None else plan.spec_sweep,
+    }
+    for name, values in sweeps.items():
+        for done, value in enumerate(values, 1):
+            result.add(name, value, await time(**{name: value}))
+            bench.report(f"sweep {name}", done / len(values))
+    if sweeps["spec_k"]:
+        result.notes.append("The prompt asks for a copy of a text, which is speculation's best case.")
+
+
+async def _add_torch(
+    result: SweepResult, recipe: Recipe, prompt: list[int], compiled: bool, bench: Workbench
+) -> None:
     if recipe.load_options.random_weights:
         result.notes.append("The torch baseline was skipped: it needs real weights.")
         return
@@ -169,7 +136,7 @@ async def _add_torch(result: SweepResult, recipe: Recipe, prompt: list[int], com
         open_checkpoint, recipe.source, revision=recipe.load_options.revision, local_files_only=True
     )
     job = (str(checkpoint.folder), prompt, result.max_tokens, result.threads, compiled)
-    status, output = await _run_baseline(msgspec.json.encode(job))
+    status, output = await _run_baseline(msgspec.json.encode(job), bench)
     if status == torch_baseline.NOT_INSTALLED:
         advice = "Set CISM_TORCH_PYTHON to a Python that has torch and transformers."
         result.notes.append(f"The torch baseline was skipped. {advice}")
@@ -180,7 +147,7 @@ async def _add_torch(result: SweepResult, recipe: Recipe, prompt: list[int], com
         result.add("runtime", f"torch fp32, {'compiled' if compiled else 'eager'}", speed)
 
 
-async def _run_baseline(job: bytes) -> tuple[int, bytes]:
+async def _run_baseline(job: bytes, bench: Workbench) -> tuple[int, bytes]:
     """The child's exit status and output."""
     # transformers may pin another version of tokenizers than ours, and so need an environment of its own.
     python = shutil.which(os.environ.get("CISM_TORCH_PYTHON") or sys.executable)
@@ -188,11 +155,17 @@ async def _run_baseline(job: bytes) -> tuple[int, bytes]:
         return torch_baseline.NOT_INSTALLED, b""
     command = (python, "-P", torch_baseline.__file__)
     child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
-    output = b""
+    exchange, output = asyncio.create_task(child.communicate(job)), b""
     try:
         with suppress(TimeoutError):
-            output, _ = await asyncio.wait_for(child.communicate(job), _TORCH_SECONDS)
+            async with asyncio.timeout(_TORCH_SECONDS):
+                while not exchange.done():
+                    bench.raise_if_cancelled()
+                    await asyncio.wait([exchange], timeout=_CANCEL_CHECK_SECONDS)
+            output, _ = exchange.result()
     finally:
         if child.returncode is None:
             child.kill()
-    return await child.wait(), output
+        exchange.cancel()
+        status = await child.wait()
+    return status, output

@@ -1,23 +1,26 @@
-"""Runs the automatic benchmark in the background, and reports on it."""
+"""Starting, watching and cancelling the automatic benchmark and the precision shootout."""
 
-import asyncio
-from typing import Literal
+from functools import partial
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
 from cism_core import Precision, ThreadCount
+from cism_server.http.admission import admit
 from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
+from cism_server.measure.background import BenchStatus, Kind, Measurements
+from cism_server.measure.shootout import ShootoutResult, shootout
 from cism_server.measure.sweep import Plan, SweepResult, sweep
-from cism_server.routes.management import Name, Stage
-from cism_server.serving.errors import ApiError, failure_reason
-from cism_server.serving.recipe import Recipe, find_recipe
-from cism_server.serving.service import Service
+from cism_server.routes.management import Name
+from cism_server.serving.recipe import find_recipe
 
 routes = web.RouteTableDef()
+
+MEASUREMENTS = web.AppKey("measurements", Measurements)
 
 
 class BenchRequest(Plan, kw_only=True):
@@ -28,63 +31,76 @@ class BenchRequest(Plan, kw_only=True):
     threads: ThreadCount | None = None
 
 
-class BenchStatus(msgspec.Struct):
-    """The progress or the outcome of a benchmark."""
+class ShootoutRequest(msgspec.Struct):
+    """A loaded model, and the text to score at each precision."""
 
-    status: Literal["idle", "running", "done", "failed"]
-    progress: Stage | None = None
-    result: SweepResult | None = None
-    error: str | None = None
-
-
-class Benchmark:
-    """Runs one sweep at a time, and remembers the latest."""
-
-    def __init__(self, service: Service) -> None:
-        self.task: asyncio.Task[None] | None = None
-        self.state = BenchStatus("idle")
-        self._service = service
-
-    def start(self, recipe: Recipe, plan: Plan) -> None:
-        """Starts a sweep in the background, unless one is running."""
-        if self.state.status == "running":
-            raise ApiError(
-                "bench_in_progress", "A benchmark is running. GET /v1/bench/auto shows its progress."
-            )
-        self._report("open", 0)
-        self.task = asyncio.create_task(self._run(recipe, plan))
-
-    def _report(self, stage: str, fraction: float) -> None:
-        self.state = BenchStatus("running", Stage(stage, fraction))
-
-    async def _run(self, recipe: Recipe, plan: Plan) -> None:
-        try:
-            result = await sweep(recipe, plan, self._service.runner.call, self._report)
-            self.state = BenchStatus("done", Stage("done", 1), result)
-        except Exception as error:  # noqa: BLE001 - `failure_reason` logs what it does not know
-            self.state = BenchStatus("failed", error=failure_reason(error))
-
-
-BENCHMARK = web.AppKey("benchmark", Benchmark)
+    text: Annotated[str, msgspec.Meta(max_length=32_768)]
+    model: str | None = None
 
 
 @routes.post("/v1/bench/auto")
 @operator
-@describe(BenchRequest, BenchStatus, status=202)
-async def start(request: web.Request) -> web.Response:
+@describe(BenchRequest, BenchStatus[SweepResult], status=202)
+async def start_benchmark(request: web.Request) -> web.Response:
     """Start a sweep over thread counts, speculation and activation precision."""
     body = await read_body(request, BenchRequest)
     service = request.app[SERVICE]
     recipe = find_recipe(body.model, service.registry, service.settings).as_asked(
         precision=body.precision, threads=body.threads
     )
-    request.app[BENCHMARK].start(recipe, body)
-    return json_response(request.app[BENCHMARK].state, 202)
+    request.app[MEASUREMENTS].start("benchmark", recipe.name, partial(sweep, recipe, body))
+    return _latest(request, "benchmark", 202)
 
 
 @routes.get("/v1/bench/auto")
 @operator
-@describe(reply=BenchStatus)
-async def status(request: web.Request) -> web.Response:
+@describe(reply=BenchStatus[SweepResult])
+async def benchmark_status(request: web.Request) -> web.Response:
     """The progress or the result of the latest benchmark."""
-    return json_response(request.app[BENCHMARK].state)
+    return _latest(request, "benchmark")
+
+
+@routes.post("/v1/bench/auto/cancel")
+@operator
+@describe(reply=BenchStatus[SweepResult])
+async def cancel_benchmark(request: web.Request) -> web.Response:
+    """Stop the benchmark, if one is running."""
+    await request.app[MEASUREMENTS].cancel("benchmark")
+    return _latest(request, "benchmark")
+
+
+@routes.post("/v1/bench/shootout")
+@operator
+@describe(ShootoutRequest, BenchStatus[ShootoutResult], status=202)
+async def start_shootout(request: web.Request) -> web.Response:
+    """Start measuring speed, size and perplexity at each precision."""
+    body = await read_body(request, ShootoutRequest)
+    service = request.app[SERVICE]
+    with admit(request, body.model, "shootout-") as job:
+        await job.prepare(partial(job.engine.prepare_nll, body.text))  # refuses a text before any load
+        recipe = find_recipe(job.model.name, service.registry, service.settings)
+    result = ShootoutResult(recipe.name)
+    work = partial(shootout, recipe, body.text, result)
+    request.app[MEASUREMENTS].start("shootout", recipe.name, work, result)
+    return _latest(request, "shootout", 202)
+
+
+@routes.get("/v1/bench/shootout")
+@operator
+@describe(reply=BenchStatus[ShootoutResult])
+async def shootout_status(request: web.Request) -> web.Response:
+    """The progress of the latest shootout, and its figures so far."""
+    return _latest(request, "shootout")
+
+
+@routes.post("/v1/bench/shootout/cancel")
+@operator
+@describe(reply=BenchStatus[ShootoutResult])
+async def cancel_shootout(request: web.Request) -> web.Response:
+    """Stop the shootout, if one is running."""
+    await request.app[MEASUREMENTS].cancel("shootout")
+    return _latest(request, "shootout")
+
+
+def _latest(request: web.Request, kind: Kind, status: int = 200) -> web.Response:
+    return json_response(request.app[MEASUREMENTS].latest(kind), status)

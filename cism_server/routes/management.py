@@ -11,6 +11,7 @@ from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
+from cism_server.measure.background import Stage
 from cism_server.serving.errors import ApiError, failure_reason
 from cism_server.serving.lanes import return_memory
 from cism_server.serving.log import log
@@ -23,13 +24,6 @@ routes = web.RouteTableDef()
 _FAILURES_KEPT = 16
 
 Name = Annotated[str, msgspec.Meta(max_length=255, pattern=r"^[^\x00-\x1f\x7f]+(?!\n)$")]
-
-
-class Stage(msgspec.Struct):
-    """How far background work has come."""
-
-    stage: str
-    fraction: float
 
 
 class LoadRequest(msgspec.Struct):

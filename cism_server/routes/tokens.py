@@ -1,7 +1,5 @@
 """Counting tokens, reading them back, and scoring a text."""
 
-import math
-import sys
 from typing import Annotated
 
 import msgspec
@@ -11,6 +9,7 @@ from cism_core import Request, mean_nll
 from cism_server.http.admission import admit
 from cism_server.http.body import encoded_response, json_response, read_body
 from cism_server.http.openapi import describe
+from cism_server.measure.shootout import perplexity
 from cism_server.routes.openai.messages import Message, plain_messages
 from cism_server.serving.errors import ApiError
 from cism_server.serving.job import Job
@@ -123,7 +122,7 @@ async def nll(request: web.Request) -> web.Response:
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             await job.complete(windows[start : start + _WINDOWS_AT_ONCE])
     mean, tokens = mean_nll(windows)
-    return json_response(Nll(mean, math.exp(min(mean, math.log(sys.float_info.max))), tokens))
+    return json_response(Nll(mean, perplexity(mean), tokens))
 
 
 def _windows(job: Job, text: str, window: int) -> list[Request]:

@@ -35,6 +35,11 @@ class Recipe(msgspec.Struct, frozen=True):
         changed = msgspec.structs.replace(self.load_options, **load_options)
         return msgspec.structs.replace(self, load_options=changed)
 
+    def configured(self, **engine_options: Any) -> Self:
+        """The same model with other `EngineOptions`."""
+        changed = msgspec.structs.replace(self.engine_options, **engine_options)
+        return msgspec.structs.replace(self, engine_options=changed)
+
     def as_asked(self, **load_options: Any) -> Self:
         """Changed by a request's fields, of which unset ones change nothing."""
         given = {name: value for name, value in load_options.items() if value is not None}

@@ -1,0 +1,72 @@
+"""The precision shootout: one model's speed, size and perplexity at each precision."""
+
+import math
+import sys
+
+import msgspec
+
+from cism_core import PRECISIONS, CismError
+from cism_server.measure.workbench import Workbench
+from cism_server.serving.recipe import Recipe
+
+_PROMPT = "Once upon a time"
+_DECODE_TOKENS = 64
+
+
+class Entrant(msgspec.Struct):
+    """The figures of one precision, with the settings that its engine reported."""
+
+    precision: str
+    act_precision: str
+    kernel: str
+    threads: int
+    weight_mb: float
+    decode_tokens_per_second: float
+    nll: float
+    perplexity: float
+
+
+class ShootoutResult(msgspec.Struct):
+    """The precisions that have been measured, and why others could not be."""
+
+    model: str
+    entrants: list[Entrant] = []
+    failures: dict[str, str] = {}
+
+
+def perplexity(nll: float) -> float:
+    """The perplexity of a mean negative log-likelihood, capped so that JSON can hold it."""
+    return math.exp(min(nll, math.log(sys.float_info.max)))
+
+
+async def shootout(recipe: Recipe, text: str, result: ShootoutResult, bench: Workbench) -> ShootoutResult:
+    """Measures one private copy at a time, and adds each to `result` as it ends."""
+    for precision in PRECISIONS:
+        wanted = recipe.as_asked(precision=precision).configured(draft_model=None)
+        try:
+            result.entrants.append(await _measure(wanted, text, bench))
+        except CismError as error:  # fp32 may not fit in memory where the others do
+            result.failures[precision] = str(error)
+    return result
+
+
+async def _measure(recipe: Recipe, text: str, bench: Workbench) -> Entrant:
+    def report(stage: str, fraction: float) -> None:
+        bench.report(f"{recipe.load_options.precision}: {stage}", fraction)
+
+    report("open", 0)
+    async with bench.copy(recipe, report) as engine:
+        nll = await bench.score(engine, text, report)
+        report("decoding", 1)
+        speed = await bench.time(engine, engine.encode(_PROMPT), _DECODE_TOKENS)
+        info = engine.info
+    return Entrant(
+        precision=info.precision,
+        act_precision=info.act_precision,
+        kernel=info.kernel,
+        threads=info.threads,
+        weight_mb=info.weight_mb,
+        decode_tokens_per_second=speed.decode_tokens_per_second,
+        nll=nll,
+        perplexity=perplexity(nll),
+    )
