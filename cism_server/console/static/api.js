@@ -1,29 +1,52 @@
 // Calls to the server. Paths are relative, so the console also works under a proxy's prefix.
 
-export const key = {
-  get: () => sessionStorage.getItem("cism-key") ?? "",
-  set: (value) => sessionStorage.setItem("cism-key", value),
-};
+// A string that outlasts a reload of the page, until the tab closes.
+export const stored = (name) => ({
+  get: () => sessionStorage.getItem(`cism-${name}`) ?? "",
+  set: (value) => sessionStorage.setItem(`cism-${name}`, value),
+});
+
+export const key = stored("key");
 
 export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
-async function send(path, body, signal) {
-  const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
-  const request = body && { method: "POST", body: JSON.stringify(body) };
-  const response = await fetch(path, { ...request, headers: { ...headers, "Content-Type": "application/json" }, signal });
-  if (response.ok) return response;
-  const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
+// An answer of the server that is not a success.
+export class Refusal extends Error {
+  constructor(status, error) {
+    const aboutKey = key.get() ? "That key is wrong." : "This server needs its API key. Enter it above.";
+    super(status === 401 ? aboutKey : (error?.message ?? `The server answered ${status}.`));
+    this.status = status;
+    this.code = error?.code;
+  }
 }
 
-export const call = async (path, body) => (await send(path, body)).json();
+// Browsers report any failure of the network as a TypeError, each in words of its own.
+const inPlainWords = (message) => (error) => {
+  throw error instanceof TypeError ? new Error(message) : error;
+};
+
+async function send(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  // A header holds bytes, and fetch refuses any character that is not one.
+  if (key.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key.get()))}`;
+  const request = body && { method: "POST", body: JSON.stringify(body) };
+  const response = await fetch(path, { ...request, headers, signal }).catch(inPlainWords("The server cannot be reached."));
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  throw new Refusal(response.status, reply?.error);
+}
+
+const CUT_SHORT = "The connection to the server was lost before the reply ended.";
+
+export const call = async (path, body, signal) => (await send(path, body, signal)).json().catch(inPlainWords(CUT_SHORT));
 
 export async function* stream(path, body, signal) {
   const response = await send(path, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(inPlainWords(CUT_SHORT));
   let rest = "";
   let complete = false;
-  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+  for (let piece = await read(); !piece.done; piece = await read()) {
     const lines = (rest + piece.value).split("\n");
     rest = lines.pop();
     complete ||= lines.includes("data: [DONE]");
@@ -33,18 +56,5 @@ export async function* stream(path, body, signal) {
       yield chunk;
     }
   }
-  if (!complete) throw new Error("The connection closed before the reply ended.");
-}
-
-// Resolves when the model is serving with these settings.
-export async function load(settings, onProgress) {
-  const { model, status } = await call("v1/models/load", settings);
-  if (status === "ready") return;
-  for (;;) {
-    const { loading, progress } = await call("v1/models/loading");
-    if (!Object.hasOwn(loading, model)) return;
-    if (loading[model] !== "loading") throw new Error(`Loading ${model} ${loading[model]}`);
-    onProgress(progress[model]);
-    await sleep(0.25);
-  }
+  if (!complete) throw new Error(CUT_SHORT);
 }

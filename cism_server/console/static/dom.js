@@ -35,18 +35,19 @@ export function fields(form) {
   return Object.fromEntries(filled.map((input) => [input.name, value(input)]));
 }
 
-// Runs `action` when the form is sent, with its button off meanwhile. A failure is shown in `output`.
+// Runs `action` when the form is sent, unless it is still running. A failure is shown in `output`.
 export function onSubmit(form, output, action) {
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
-    const button = form.querySelector("button");
-    button.disabled = true;
+    if (form.ariaBusy) return;
+    form.ariaBusy = true;
+    output.replaceChildren();
     try {
       await action((...nodes) => output.replaceChildren(...nodes));
     } catch (error) {
       output.replaceChildren(failure(error.message));
     } finally {
-      button.disabled = false;
+      form.ariaBusy = null;
     }
   });
 }

@@ -14,7 +14,13 @@ function tile(title, field, caption, leastTop) {
   return element("section", { className: "card" }, element("h2", {}, title), now, line);
 }
 
+// Adds a sample. Without `stats`, the minute starts afresh: old figures must not pass for current ones.
 export function record(stats) {
+  if (!stats) {
+    samples.length = 0;
+    $("live").replaceChildren(element("p", { className: "card hint" }, "There are no live figures until the server gives them."));
+    return;
+  }
   const total = (field) => Object.values(stats.models).reduce((sum, model) => sum + model[field], 0);
   const blocks = total("blocks_total");
   const percent = (field) => blocks && Math.round((1e4 * total(field)) / blocks) / 100;

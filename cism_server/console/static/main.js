@@ -1,9 +1,9 @@
-// The frame: pages, the API key, and the poll that keeps everything current.
+// The frame: pages, the API key, the server's health, and the poll that keeps everything current.
 
-import { call, key, sleep } from "./api.js";
+import { key, sleep } from "./api.js";
 import { $ } from "./dom.js";
 import { record } from "./live.js";
-import { refreshModels, setup } from "./session.js";
+import { measuring, refresh, server, setup, useKey, watch } from "./session.js";
 import "./measure.js";
 import "./models.js";
 import "./playground.js";
@@ -16,33 +16,32 @@ function showPage() {
   scrollTo(0, 0);
 }
 
-async function poll() {
-  const health = await fetch("ready").then((reply) => (reply.ok ? "Ready" : "Not ready"), () => "Offline");
+function showHealth({ health, problem, wrongKey }) {
   $("health").textContent = health;
   $("health").classList.toggle("bad", health !== "Ready");
-  let problem = "";
-  try {
-    if (health === "Offline") throw new Error("The server cannot be reached.");
-    if (setup.key_required && !key.get()) throw new Error("This server needs its API key. Enter it above.");
-    await refreshModels();
-    record(await call("v1/stats"));
-  } catch (error) {
-    problem = error.message;
-  }
-  $("banner").textContent = problem;
+  $("banner").textContent = problem ?? "";
   $("banner").hidden = !problem;
+  $("key").ariaInvalid = Boolean(wrongKey);
+  $("key-error").hidden = !wrongKey;
+  if (setup.key_required || wrongKey || health === "Needs key") $("key-form").hidden = false;
 }
 
 $("key").value = key.get();
-$("key-form").addEventListener("submit", (event) => event.preventDefault());
-$("key").addEventListener("change", () => {
-  key.set($("key").value.trim());
-  poll();
+const submitKey = () => useKey($("key").value.trim());
+$("key").addEventListener("change", submitKey);
+$("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  submitKey();
 });
 addEventListener("hashchange", showPage);
 showPage();
+watch(() => ({ health: server.health, problem: server.problem, wrongKey: server.wrongKey }), showHealth);
+
+const sample = () => record(document.hidden ? null : server.stats);
+watch(() => Boolean(server.stats), sample);
+setInterval(sample, 1000);
 
 for (;;) {
-  if (!document.hidden) await poll();
-  await sleep(1);
+  if (!document.hidden) await refresh();
+  await sleep(measuring() || Object.keys(server.loads?.progress ?? {}).length ? 0.3 : 1);
 }

@@ -1,68 +1,88 @@
-import { call, load, sleep } from "./api.js";
+import { call } from "./api.js";
 import { bars, charts, ranking } from "./charts.js";
 import { $, definitions, element, failure, fields, hint, number, onSubmit, progress } from "./dom.js";
-import { chosenModel, models, refreshModels, setup } from "./session.js";
+import { label, measuring, refresh, requireModel, server, watch } from "./session.js";
 
-const score = (model, text) => call("v1/nll", { model, text });
+const subject = (text) => element("p", { className: "subject" }, text);
+const machine = ({ kernel, threads }) => `${kernel} · ${threads} ${threads === 1 ? "thread" : "threads"}`;
 
-async function measurePrecision(model, text) {
-  const { perplexity } = await score(model, text); // first, so that the timed run finds the weights in memory
-  const sample = { prompt: "Once upon a time", max_tokens: 64, temperature: 0, ignore_eos: true, spec_k: 0 };
-  const { timings } = await call("v1/completions", { model, ...sample });
-  await refreshModels();
-  const { precision, weight_mb } = models.find(({ id }) => id === model);
-  return { precision, speed: timings.tokens_per_second, size: weight_mb, perplexity };
+// The chosen model as it is now. Another client may have reloaded it since the last poll.
+async function currentModel() {
+  await refresh();
+  return requireModel();
 }
 
-function shootoutCharts(results) {
-  const column = (field) => results.map((result) => [result.precision, result[field]]);
-  return charts(
-    ranking("Speed, tokens/s", column("speed"), Math.max),
-    ranking("Size, MB", column("size"), Math.min),
-    ranking("Perplexity", column("perplexity"), Math.min),
+// Wires up the card of a measurement that the server runs in the background.
+function background(name, path, options, draw) {
+  const [form, refusal, cancel] = ["form", "refusal", "cancel"].map((part) => $(`${name}-${part}`));
+  onSubmit(form, refusal, async () => {
+    await call(path, { model: requireModel().id, ...options() });
+    await refresh();
+  });
+  onSubmit(cancel, refusal, async () => {
+    await call(`${path}/cancel`, {});
+    await refresh();
+  });
+  watch(
+    () => server[name],
+    (job) => {
+      const running = job?.status === "running";
+      form.querySelector("button").disabled = running;
+      cancel.hidden = !running;
+      cancel.firstElementChild.replaceChildren(running ? progress(`${job.model} · ${job.progress.stage}`, job.progress.fraction) : "");
+      $(name).replaceChildren(
+        ...(job?.result ? draw(job.result) : []),
+        ...(job?.status === "failed" ? [failure(`The ${name} of ${job.model} failed. ${job.error}`)] : []),
+        ...(job?.status === "cancelled" ? [hint(`The ${name} of ${job.model} was cancelled.`)] : []),
+      );
+    },
   );
+  watch(measuring, (running) => running || refusal.replaceChildren());
 }
 
-onSubmit($("shootout-form"), $("shootout"), async (show) => {
-  const { id: model, precision: original, act_precision } = chosenModel();
-  const text = $("scored-text").value;
-  await score(model, text); // a text that cannot be scored stops the run before the model is touched
-  const results = [];
-  const failures = [];
-  const update = (...status) => show(...(results.length ? [shootoutCharts(results)] : []), ...failures, ...status);
-  const report = (label) => ({ stage, fraction }) => update(progress(`${label}: ${stage}`, fraction));
+function drawShootout({ model, entrants, failures }) {
+  const problems = Object.entries(failures).map(([precision, reason]) => failure(`${model} · ${precision}: ${reason}`));
+  if (!entrants.length) return problems;
+  const name = ({ precision, act_precision }) => (act_precision === "fp32" && precision !== "fp32" ? `${precision}, fp32 activations` : precision);
+  const column = (field) => entrants.map((entrant) => [name(entrant), entrant[field]]);
+  return [
+    subject(`${model} · ${machine(entrants[0])}`),
+    charts(
+      ranking("Speed, tokens/s", column("decode_tokens_per_second"), Math.max),
+      ranking("Size, MB", column("weight_mb"), Math.min),
+      ranking("Perplexity", column("perplexity"), Math.min),
+    ),
+    ...problems,
+  ];
+}
 
-  const warn = (event) => event.preventDefault(); // leaving now would strand the model at another precision
-  addEventListener("beforeunload", warn);
-  for (const precision of setup.precisions) {
-    try {
-      await load({ model, precision }, report(precision));
-      report(precision)({ stage: "measuring", fraction: 1 });
-      results.push(await measurePrecision(model, text));
-    } catch (error) {
-      failures.push(failure(`${precision}: ${error.message}`));
-    }
-  }
-  try {
-    await load({ model, precision: original, act_precision }, report(`Back to ${original}`));
-    await refreshModels();
-    update(hint(`${model} is back at ${original}.`));
-  } catch (error) {
-    update(failure(`${model} could not be put back at ${original}. ${error.message}`));
-  }
-  removeEventListener("beforeunload", warn);
-});
+function drawBenchmark(result) {
+  const sweeps = Map.groupBy(result.trials, (trial) => trial.sweep);
+  const chart = ([sweep, trials]) => {
+    const speeds = trials.map((trial) => [trial.setting, trial.decode_tokens_per_second]);
+    return ranking(`Decoding by ${sweep}, tokens/s`, speeds, Math.max);
+  };
+  const measured = subject(`${result.model} · ${result.precision} · ${machine(result)}`);
+  return [measured, charts(...[...sweeps].map(chart)), ...result.notes.map(hint)];
+}
+
+background("shootout", "v1/bench/shootout", () => ({ text: $("scored-text").value }), drawShootout);
+background("benchmark", "v1/bench/auto", () => fields($("benchmark-form")), drawBenchmark);
 
 onSubmit($("perplexity-form"), $("perplexity"), async (show) => {
   show(hint("Scoring…"));
-  const { perplexity, nll, tokens } = await score(chosenModel().id, $("scored-text").value);
-  show(definitions("figures", { perplexity: number(perplexity), "nats a token": number(nll), tokens: number(tokens) }));
+  const model = await currentModel();
+  const { perplexity, nll, tokens } = await call("v1/nll", { model: model.id, text: $("scored-text").value });
+  const figures = { perplexity: number(perplexity), "nats a token": number(nll), tokens: number(tokens) };
+  show(subject(label(model)), definitions("figures", figures));
 });
 
 onSubmit($("residency-form"), $("residency"), async (show) => {
   show(hint("Probing…"));
-  const report = await call("v1/cache/report", { model: chosenModel().id });
+  const model = await currentModel();
+  const report = await call("v1/cache/report", { model: model.id });
   show(
+    subject(label(model)),
     definitions("figures", {
       "tokens/s": number(report.decode_tokens_per_second),
       weights: `${number(report.weight_bytes / 2 ** 20)} MB`,
@@ -78,19 +98,4 @@ onSubmit($("residency-form"), $("residency"), async (show) => {
     ),
     element("p", {}, `${report.residency} ${report.decode_bottleneck}`),
   );
-});
-
-onSubmit($("bench-form"), $("bench"), async (show) => {
-  let job = await call("v1/bench/auto", { model: chosenModel().id, ...fields($("bench-form")) });
-  for (; job.status === "running"; job = await call("v1/bench/auto")) {
-    show(progress(job.progress.stage, job.progress.fraction));
-    await sleep(0.5);
-  }
-  if (job.error) throw new Error(job.error);
-  const sweeps = Map.groupBy(job.result.trials, (trial) => trial.sweep);
-  const chart = ([sweep, trials]) => {
-    const speeds = trials.map((trial) => [trial.setting, trial.decode_tokens_per_second]);
-    return ranking(`Decoding by ${sweep}, tokens/s`, speeds, Math.max);
-  };
-  show(charts(...[...sweeps].map(chart)), ...job.result.notes.map(hint));
 });

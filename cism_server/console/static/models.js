@@ -1,6 +1,6 @@
-import { call, load } from "./api.js";
+import { call, stored } from "./api.js";
 import { $, definitions, element, failure, fields, hint, number, onSubmit, progress } from "./dom.js";
-import { changes, models, refreshModels, setup } from "./session.js";
+import { label, refresh, server, setup, watch } from "./session.js";
 
 const KEEP_WARM_SECONDS = 1;
 
@@ -9,17 +9,17 @@ function card(model) {
   const warm = model.keep_warm > 0;
   const note = element("div", {}, locked ? hint(`${number(model.page_lock_bytes / 2 ** 20)} MB are locked in memory.`) : "");
 
-  function button(label, action, body, properties) {
+  function button(text, action, body, properties) {
     async function onclick() {
       try {
         const reply = await call(`v1/models/${action}`, { model: model.id, ...body });
         if (reply.page_lock_error) throw new Error(reply.page_lock_error);
-        await refreshModels();
+        await refresh();
       } catch (error) {
         note.replaceChildren(failure(error.message));
       }
     }
-    return element("button", { onclick, ...properties }, label);
+    return element("button", { onclick, ...properties }, text);
   }
 
   const buttons = [
@@ -46,12 +46,54 @@ function card(model) {
 }
 
 const form = $("load-form");
-form.elements.precision.append(...setup.precisions.map((name) => new Option(name, name, false, name === "int8")));
-onSubmit(form, $("loads"), async (show) => {
+const lastLoad = stored("load"); // the model whose outcome is shown: the server remembers older failures too
+const namedModel = () => server.models.find(({ id }) => id === form.elements.model.value.trim());
+
+// Says what a field that is left empty means.
+function showDefaults() {
+  const model = namedModel();
+  form.elements.precision.options[0].text = model ? `keep ${model.precision}` : "default";
+  form.elements.revision.placeholder = model ? "keep" : "main";
+  form.elements.threads.placeholder = model ? `keep ${model.threads}` : "default";
+}
+
+function loadStatus() {
+  if (!server.loads) return {};
+  const [underWay] = Object.entries(server.loads.progress);
+  const name = underWay?.[0] ?? lastLoad.get();
+  const failed = !underWay && Object.hasOwn(server.loads.loading, name) && server.loads.loading[name];
+  const model = server.models.find(({ id }) => id === name);
+  return { name, stage: underWay?.[1], failed, ready: model && label(model) };
+}
+
+function showLoad({ name, stage, failed, ready }) {
+  if (stage) lastLoad.set(name);
+  $("loads").replaceChildren(
+    stage ? progress(`${name}: ${stage.stage}`, stage.fraction)
+    : failed ? failure(`Loading ${name} ${failed}`)
+    : ready ? hint(`${ready} is ready.`)
+    : "",
+  );
+}
+
+form.elements.precision.append(...setup.precisions.map((name) => new Option(name, name)));
+form.addEventListener("input", showDefaults);
+onSubmit(form, $("load-refusal"), async () => {
   const settings = fields(form);
-  show(progress(settings.model, 0));
-  await load(settings, ({ stage, fraction }) => show(progress(`${settings.model}: ${stage}`, fraction)));
-  await refreshModels();
-  show();
+  // The route resets the activations with a new precision. They can stay unless either one is fp32.
+  const present = namedModel();
+  if (present && settings.precision && ![present.precision, settings.precision].includes("fp32")) {
+    settings.act_precision = present.act_precision;
+  }
+  lastLoad.set((await call("v1/models/load", settings)).model);
+  await refresh();
 });
-changes.addEventListener("change", () => $("model-cards").replaceChildren(...models.map(card)));
+watch(loadStatus, showLoad);
+watch(
+  () => server.models,
+  (models) => {
+    $("model-cards").replaceChildren(...models.map(card));
+    $("loaded-names").replaceChildren(...models.map(({ id }) => new Option(id)));
+    showDefaults();
+  },
+);

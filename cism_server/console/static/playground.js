@@ -1,6 +1,7 @@
 import { call, sleep, stream } from "./api.js";
 import { $, element, failure, fields, number } from "./dom.js";
-import { changes, chosenModel, models, setup } from "./session.js";
+import { responseFormat } from "./schema.js";
+import { chosen, label, requireModel, server, setup, watch } from "./session.js";
 import { tokenWriter } from "./tokens.js";
 
 const MODES = {
@@ -16,34 +17,26 @@ const MODES = {
   },
 };
 
-let history = [];
-let lastRequest = null;
-let running = null; // the AbortController of the reply in progress
+// `running` is the AbortController of the reply in progress, and `figures` are the latest reply's.
+const newConversation = () => ({ turns: [], history: [], lastRequest: null, running: null, figures: {} });
+const conversations = { chat: newConversation(), completion: newConversation() };
 
 const mode = () => document.querySelector("[name=mode]:checked").value;
+const current = () => conversations[mode()];
 
 function messages(text) {
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
-  return [...system, ...history, { role: "user", content: text }];
-}
-
-function responseFormat() {
-  if (!$("schema").value.trim()) return undefined;
-  try {
-    return { type: "json_schema", json_schema: { name: "reply", schema: JSON.parse($("schema").value) } };
-  } catch (error) {
-    throw new Error(`The schema is not valid JSON: ${error.message}`);
-  }
+  return [...system, ...conversations.chat.history, { role: "user", content: text }];
 }
 
 function request(text) {
   const chat = mode() === "chat";
   return {
-    model: chosenModel().id,
+    model: requireModel().id,
     ...(chat ? { messages: messages(text) } : { prompt: text }),
     ...fields($("sampling")),
     ...($("colour").checked && (chat ? { logprobs: true, top_logprobs: 5 } : { logprobs: 5 })),
-    response_format: responseFormat(),
+    response_format: responseFormat($("schema").value),
     stream: true,
     stream_options: { include_usage: true },
   };
@@ -57,22 +50,23 @@ function following(change) {
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
-// Streams the reply into its two elements, and returns a line about how it ended.
-async function receive(body, thoughts, answer) {
+// Streams a reply into the parts of its turn, and returns notes on how it ended.
+async function receive(path, conversation, { thoughts, answer, warnings }) {
   const write = tokenWriter(answer);
   const start = performance.now();
   const notes = [];
-  for (const id of ["rate", "first-token", "token-count"]) $(id).textContent = "–";
-  for await (const chunk of stream(MODES[mode()].path, body, running.signal)) {
+  for await (const chunk of stream(path, conversation.lastRequest, conversation.running.signal)) {
     const [choice] = chunk.choices;
     if (chunk.cism_completion_tokens) {
-      if ($("first-token").textContent === "–") $("first-token").textContent = `${number(performance.now() - start)} ms`;
-      $("token-count").textContent = number(chunk.cism_completion_tokens);
-      $("rate").textContent = number(chunk.cism_tokens_per_second ?? 0);
+      conversation.figures["first-token"] ??= `${number(performance.now() - start)} ms`;
+      conversation.figures["token-count"] = number(chunk.cism_completion_tokens);
+      conversation.figures.rate = number(chunk.cism_tokens_per_second ?? 0);
+      showFigures();
     }
     following(() => {
       if (choice?.delta?.reasoning_content) thoughts.append(choice.delta.reasoning_content);
       if (choice) write(choice.text ?? choice.delta.content ?? "", choice.logprobs);
+      if (chunk.cism_warnings) warnings.replaceChildren(...chunk.cism_warnings.map((text) => element("li", {}, text)));
     });
     if (choice?.finish_reason === "length") notes.push("reached the token limit");
     if (chunk.usage) {
@@ -80,43 +74,59 @@ async function receive(body, thoughts, answer) {
       notes.unshift(`${prompt_tokens} tokens in (${prompt_tokens_details.cached_tokens} cached), ${completion_tokens} out`);
     }
   }
-  return notes.join(" · ");
+  return notes;
 }
 
 async function send() {
   const text = $("prompt").value;
-  if (running || !text.trim()) return;
+  const conversation = current();
+  if (conversation.running || !text.trim()) return;
   const chat = mode() === "chat";
   const [thoughts, answer] = ["thoughts", "answer"].map((className) => element("span", { className }));
-  const footer = element("footer", { className: "hint" });
-  const turn = element("div", { className: "turn reply", ariaBusy: true }, thoughts, answer, footer);
-  if (chat) $("transcript").append(element("div", { className: "turn user" }, text));
-  else turn.prepend(element("span", { className: "given" }, text));
-  $("transcript").append(turn);
-  $("transcript").scrollTop = $("transcript").scrollHeight;
+  const warnings = element("ul", { className: "warnings", ariaLabel: "Warnings" });
+  const model = chosen() ? label(chosen()) : "";
+  const footer = element("footer", { className: "hint" }, model);
+  const turn = element("div", { className: "turn reply", ariaBusy: true }, thoughts, answer, warnings, footer);
+  const added = chat ? [element("div", { className: "turn user" }, text), turn] : [turn];
+  if (!chat) turn.prepend(element("span", { className: "given" }, text));
+  conversation.turns.push(...added);
+  conversation.running = new AbortController();
+  conversation.figures = { "figures-model": model };
+  $("transcript").append(...added);
   $("prompt").value = "";
+  showControls();
+  $("transcript").scrollTop = $("transcript").scrollHeight;
 
-  setRunning(new AbortController());
   let ending;
   try {
-    lastRequest = request(text);
-    ending = await receive(lastRequest, thoughts, answer);
+    conversation.lastRequest = request(text);
+    const notes = await receive(MODES[mode()].path, conversation, { thoughts, answer, warnings });
+    ending = notes.map((note) => ` · ${note}`).join("");
   } catch (error) {
-    ending = running.signal.aborted ? "Stopped" : failure(error.message);
+    ending = conversation.running.signal.aborted ? " · stopped" : failure(error.message);
   }
   following(() => footer.append(ending));
   turn.ariaBusy = false;
-  setRunning(null);
-  if (!turn.isConnected) return; // cleared meanwhile
-  if (!answer.textContent) $("prompt").value ||= text;
-  else if (chat) history.push({ role: "user", content: text }, { role: "assistant", content: answer.textContent });
+  conversation.running = null;
+  showControls();
+  if (!answer.textContent && conversation === current()) $("prompt").value ||= text;
+  if (answer.textContent && chat) {
+    conversation.history.push({ role: "user", content: text }, { role: "assistant", content: answer.textContent });
+  }
   countTokens();
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
+function showFigures() {
+  const { figures } = current();
+  for (const id of ["rate", "first-token", "token-count"]) $(id).textContent = figures[id] ?? "–";
+  $("figures-model").textContent = figures["figures-model"] ?? "";
+}
+
+// Stop has a place of its own, so that the second click of a double click cannot land on it.
+function showControls() {
+  $("send").disabled = Boolean(current().running);
+  $("stop").hidden = !current().running;
+  showFigures();
 }
 
 let latestCount = 0;
@@ -124,10 +134,15 @@ let latestCount = 0;
 async function countTokens() {
   const turn = ++latestCount;
   await sleep(0.25);
-  if (turn !== latestCount || !models.length) return;
+  if (turn !== latestCount) return;
+  if (!chosen()) {
+    $("context").textContent = "";
+    $("context-meter").value = 0;
+    return;
+  }
   const text = $("prompt").value;
   const prompt = mode() === "chat" ? { messages: messages(text) } : { text };
-  const size = await call("v1/tokenize", { model: chosenModel().id, ...prompt }).catch((error) => ({ error }));
+  const size = await call("v1/tokenize", { model: chosen().id, ...prompt }).catch((error) => ({ error }));
   if (turn !== latestCount) return;
   $("context").textContent = size.error?.message ?? `${number(size.count)} of ${number(size.context_length)} tokens`;
   $("context").classList.toggle("error", !size.fits_context);
@@ -148,6 +163,7 @@ function curl(body) {
 async function copyCurl() {
   try {
     const text = $("prompt").value;
+    const { lastRequest } = current();
     $("curl").textContent = curl(text || !lastRequest ? request(text) : lastRequest);
     // Browsers offer no clipboard to a page that came over plain HTTP from another machine.
     const copied = await navigator.clipboard?.writeText($("curl").textContent).then(() => true, () => false);
@@ -159,16 +175,21 @@ async function copyCurl() {
   $("curl-dialog").showModal();
 }
 
-function reset() {
-  running?.abort();
-  history = [];
-  lastRequest = null;
+function clear() {
+  current().running?.abort();
+  conversations[mode()] = newConversation();
+  showConversation();
+}
+
+function showConversation() {
   const { placeholder, examples } = MODES[mode()];
   const example = (text) => element("button", { onclick: () => (($("prompt").value = text), send()) }, text);
   $("examples").replaceChildren(...examples.map(example));
-  $("transcript").replaceChildren();
+  $("transcript").replaceChildren(...current().turns);
+  $("transcript").scrollTop = $("transcript").scrollHeight;
   $("prompt").placeholder = placeholder;
   $("system-field").hidden = mode() !== "chat";
+  showControls();
   countTokens();
 }
 
@@ -186,11 +207,19 @@ $("prompt").addEventListener("keydown", (event) => {
   send();
 });
 for (const id of ["prompt", "system"]) $(id).addEventListener("input", countTokens);
-for (const radio of document.getElementsByName("mode")) radio.addEventListener("change", reset);
-changes.addEventListener("change", countTokens);
+for (const radio of document.getElementsByName("mode")) radio.addEventListener("change", showConversation);
+watch(chosen, countTokens);
+watch(
+  () => Boolean(server.stats),
+  (answering) => {
+    if (answering) return;
+    for (const conversation of Object.values(conversations)) conversation.figures = {};
+    showFigures();
+  },
+);
 $("sampling").addEventListener("input", showSliders);
-$("stop").addEventListener("click", () => running.abort());
-$("clear").addEventListener("click", reset);
+$("stop").addEventListener("click", () => current().running.abort());
+$("clear").addEventListener("click", clear);
 $("copy-curl").addEventListener("click", copyCurl);
 showSliders();
-reset();
+showConversation();

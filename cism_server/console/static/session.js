@@ -1,26 +1,133 @@
-// What the pages share: the loaded models, and which of them is chosen.
+// What the pages share: the server as it was last seen, and which model is chosen.
+// The pages keep no progress or figures of the server's, so a reload loses none and an outage leaves none.
 
-import { call } from "./api.js";
+import { Refusal, call, key, stored } from "./api.js";
 import { $ } from "./dom.js";
 
+const PATIENCE_SECONDS = 4;
+const NOTHING = { models: [], stats: null, loads: null, shootout: null, benchmark: null };
+
 export const setup = await call("console/setup.json");
-export const changes = new EventTarget();
-export let models = [];
+export let server = { ...NOTHING, health: "Connecting" };
 
-export function chosenModel() {
-  const model = models.find(({ id }) => id === $("model").value);
-  if (!model) throw new Error("No model is available. Check the API key, or load one under Models.");
-  return model;
+const choice = stored("model");
+const watchers = [];
+let latestLook = 0;
+// What was refused is not asked for again each second, which would fill the server's log.
+let keyRefused = setup.key_required && !key.get();
+let measuringForbidden = false;
+
+const get = (path) => call(path, undefined, AbortSignal.timeout(PATIENCE_SECONDS * 1000));
+const unavailable = (health, problem) => ({ ...NOTHING, health, problem });
+
+function withoutKey() {
+  if (key.get()) return { ...unavailable("Wrong key"), wrongKey: true };
+  return unavailable("Needs key", "This server needs its API key. Enter it above.");
 }
 
-export async function refreshModels() {
-  const { data } = await call("v1/models");
-  if (JSON.stringify(data) === JSON.stringify(models)) return;
-  models = data;
-  const chosen = $("model").value;
-  const option = ({ id, precision }) => new Option(`${id} · ${precision}`, id, false, id === chosen);
-  $("model").replaceChildren(...models.map(option));
-  changes.dispatchEvent(new Event("change"));
+async function measurement(path) {
+  if (measuringForbidden) return null;
+  try {
+    return await get(path);
+  } catch (error) {
+    if (error.status !== 403) throw error;
+    measuringForbidden = true;
+    return null;
+  }
 }
 
-$("model").addEventListener("change", () => changes.dispatchEvent(new Event("change")));
+async function isReady() {
+  try {
+    await get("ready");
+    return true;
+  } catch (error) {
+    if (error.code === "server_unavailable") return false;
+    throw error;
+  }
+}
+
+async function look() {
+  let ready;
+  try {
+    ready = await isReady();
+    if (keyRefused) return withoutKey();
+    const { data: models } = await get("v1/models");
+    const [stats, loads, shootout, benchmark] = await Promise.all([
+      get("v1/stats"),
+      get("v1/models/loading"),
+      measurement("v1/bench/shootout"),
+      measurement("v1/bench/auto"),
+    ]);
+    const seen = { models, stats, loads, shootout, benchmark };
+    if (models.length) return { ...seen, health: "Ready" };
+    return { ...seen, health: "No model", problem: "No model is loaded. Load one under Models." };
+  } catch (error) {
+    if (error.status === 401) return { ...withoutKey(), refused: true };
+    if (error.name === "TimeoutError") {
+      // Until its first model is in, a server says that it is not ready, and holds all other requests.
+      if (ready === false) return unavailable("Starting", "The server is loading its first model.");
+      return unavailable("No answer", "The server is not answering. It may be stuck or overloaded.");
+    }
+    if (error instanceof Refusal && error.code) return unavailable("Not ready", error.message);
+    return unavailable("Offline", "The server cannot be reached. It may have stopped.");
+  }
+}
+
+// Looks at the server, and brings the pages up to date. Of looks that overlap, the last to start counts.
+export async function refresh() {
+  const turn = ++latestLook;
+  const seen = await look();
+  if (turn !== latestLook) return;
+  if (seen.refused) keyRefused = true;
+  if (seen.health === "Offline") keyRefused = measuringForbidden = false; // it may return with other settings
+  server = seen;
+  notify();
+}
+
+export function useKey(value) {
+  key.set(value);
+  keyRefused = false;
+  return refresh();
+}
+
+function notify() {
+  for (const watcher of watchers) watcher();
+}
+
+// Calls `show` with what `pick` gives: now, and whenever that has changed.
+export function watch(pick, show) {
+  let shown = null;
+  function update() {
+    const value = pick();
+    if (JSON.stringify(value) === shown) return;
+    shown = JSON.stringify(value);
+    show(value);
+  }
+  watchers.push(update);
+  update();
+}
+
+export const measuring = () => [server.shootout, server.benchmark].some((job) => job?.status === "running");
+
+export const label = ({ id, precision }) => `${id} · ${precision}`;
+
+export const chosen = () => server.models.find(({ id }) => id === choice.get()) ?? server.models[0];
+
+// The chosen model, for an action that cannot do without one.
+export function requireModel() {
+  if (!chosen()) throw new Error(server.wrongKey ? "That key is wrong." : (server.problem ?? "Still connecting."));
+  return chosen();
+}
+
+watch(
+  () => server.models.map(label),
+  () => {
+    const options = server.models.map((model) => new Option(label(model), model.id, false, model === chosen()));
+    $("model").replaceChildren(...(options.length ? options : [new Option("No model")]));
+    $("model").disabled = !options.length;
+  },
+);
+$("model").addEventListener("change", () => {
+  choice.set($("model").value);
+  notify();
+});

@@ -1,0 +1,92 @@
+"""The console in headless Chromium, against a real server that has a key. Run by `make test-console`."""
+
+import os
+import shutil
+import sys
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from bench import servers
+from tests import tiny
+from tests.console.driving import KEY, enter_key
+
+OFFLINE = ("background-networking", "component-update", "sync", "quic", "gpu")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+    assert chromium, "Install Chromium, or name it with CHROMIUM=."
+    with sync_playwright() as playwright:
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in OFFLINE)]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("console")
+    for name in ("first", "tiny"):
+        tiny.build("llama", folder / name)
+    return folder
+
+
+@pytest.fixture
+def gates(tmp_path):
+    """While `gates / precision` exists, the server's loads at that precision wait."""
+    return tmp_path
+
+
+@pytest.fixture
+def server(model_dir, gates):
+    """Serves the model `first`, and can load `tiny`."""
+    port = servers.free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "tests.console.gated_server",
+        "serve",
+        model_dir / "first",
+        "--port",
+        port,
+    ]
+    options = ["--served-name", "first", "--model-dir", model_dir, "--local-files-only", "--threads", 1]
+    with servers.launch([*command, *options], port, "/ready", CISM_API_KEY=KEY, GATES=str(gates)) as server:
+        yield server
+
+
+@pytest.fixture
+def errors():
+    """What the browser logged. A test that causes an error on purpose takes it out."""
+    logged = []
+    yield logged
+    assert logged == []
+
+
+@pytest.fixture
+def visit(browser, errors):
+    """Opens a server's console in a new tab, and enters the key."""
+
+    def open_page(server, width=1280, height=720):
+        url = f"http://127.0.0.1:{server.port}"
+        viewport = {"width": width, "height": height}
+        context = browser.new_context(viewport=viewport, permissions=["clipboard-read", "clipboard-write"])
+        page = stack.enter_context(context).new_page()
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: request.url.startswith(url) or errors.append(request.url))
+        page.goto(url)
+        expect(page.locator("#banner")).to_contain_text("API key")
+        enter_key(page, KEY)
+        expect(page.locator("#banner")).to_be_hidden()
+        expect(page.locator("#health")).to_have_text("Ready")
+        return page
+
+    with ExitStack() as stack:
+        yield open_page
+
+
+@pytest.fixture(params=[(1280, 720), (360, 640)], ids=["desktop", "phone"])
+def page(request, server, visit):
+    return visit(server, *request.param)
