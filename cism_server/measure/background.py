@@ -6,7 +6,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from cism_server.measure.workbench import MeasurementCancelledError, Workbench
+from cism_core import AbortedError
+from cism_server.measure.workbench import Workbench
 from cism_server.serving.errors import ApiError, failure_reason
 from cism_server.serving.lanes import return_memory
 from cism_server.serving.log import log
@@ -90,7 +91,7 @@ class Measurements:
         outcome: Status
         try:
             state.result, outcome = await work(bench), "done"
-        except MeasurementCancelledError:
+        except AbortedError:
             outcome = "cancelled"
         except Exception as error:  # noqa: BLE001 - `failure_reason` logs what it does not know
             state.error, outcome = failure_reason(error), "failed"

@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from cism_core import PRECISIONS, CismError
+from cism_core import PRECISIONS, AbortedError, CismError
 from cism_server.measure.workbench import Workbench
 from cism_server.serving.recipe import Recipe
 
@@ -45,6 +45,8 @@ async def shootout(recipe: Recipe, text: str, result: ShootoutResult, bench: Wor
         wanted = recipe.as_asked(precision=precision).configured(draft_model=None)
         try:
             result.entrants.append(await _measure(wanted, text, bench))
+        except AbortedError:
+            raise
         except CismError as error:  # fp32 may not fit in memory where the others do
             result.failures[precision] = str(error)
     return result

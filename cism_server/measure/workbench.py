@@ -9,16 +9,12 @@ from typing import Any
 
 import msgspec
 
-from cism_core import Engine, Progress, Request, SamplingParams, mean_nll
+from cism_core import AbortedError, Engine, Progress, Request, SamplingParams, mean_nll
 from cism_server.serving.recipe import Recipe
 
 OnEngineThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 _SLICE_SECONDS = 0.1  # of steps, after which the served models get the engine thread back
-
-
-class MeasurementCancelledError(Exception):
-    """Unwinds a measurement that was cancelled, from whichever thread it was on."""
 
 
 class Speed(msgspec.Struct):
@@ -38,9 +34,9 @@ class Workbench:
         self._progress = progress
 
     def raise_if_cancelled(self) -> None:
-        """Raises `MeasurementCancelledError` once `cancel` is set."""
+        """Raises `AbortedError` once `cancel` is set."""
         if self.cancel.is_set():
-            raise MeasurementCancelledError
+            raise AbortedError("The measurement was cancelled.")
 
     def report(self, stage: str, fraction: float) -> None:
         """Tells how far the work has come, or raises if it is cancelled. That is how a load is stopped."""

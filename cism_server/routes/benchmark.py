@@ -77,7 +77,8 @@ async def start_shootout(request: web.Request) -> web.Response:
     body = await read_body(request, ShootoutRequest)
     service = request.app[SERVICE]
     with admit(request, body.model, "shootout-") as job:
-        await job.prepare(partial(job.engine.prepare_nll, body.text))  # refuses a text before any load
+        # A text that cannot be scored is refused before any load.
+        await job.prepare(partial(job.engine.prepare_nll, body.text, cancel=job.cancel))
         recipe = find_recipe(job.model.name, service.registry, service.settings)
     result = ShootoutResult(recipe.name)
     work = partial(shootout, recipe, body.text, result)
