@@ -65,7 +65,9 @@ class Workbench:
 
     async def score(self, engine: Engine, text: str, progress: Progress) -> float:
         """The mean negative log-likelihood of a text's tokens."""
-        windows: list[Request] = await self._on_engine_thread(partial(engine.prepare_nll, text))
+        windows: list[Request] = await self._on_engine_thread(
+            partial(engine.prepare_nll, text, cancel=self.cancel)
+        )
         for done, window in enumerate(windows):
             progress("scoring", done / len(windows))
             await self._run(engine, window, shared=True)

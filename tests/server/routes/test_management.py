@@ -111,13 +111,16 @@ async def test_a_reload_waits_for_open_streams_and_one_load_runs_at_a_time(clien
 async def test_a_failed_reload_says_why_and_leaves_the_old_model_working(client, model_dir):
     before = await client.choice(TEXT)
     weights = model_dir.parent / "first" / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:100])
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:100])
     (failure,) = (await load(client, precision="fp32")).values()
     assert failure.startswith("failed: ") and "model.safetensors" in failure
     assert str(model_dir.parent) not in failure
     assert await client.choice(TEXT) == before
-    assert await start_load(client) == "ready"
-    assert await finish_loads(client) == {}
+    assert list((await load(client)).values()) == [failure]  # the files have changed, so it is tried again
+    weights.write_bytes(whole)
+    assert await load(client) == {}
+    assert await client.choice(TEXT) == before
 
 
 async def test_an_id_that_may_not_be_downloaded_fails_with_that_reason(client):
