@@ -160,17 +160,17 @@ class Core:
     def stats(self) -> Stats:
         """The batch and the cache as they are between steps."""
         with self._lock:
-            scheduler, pool, totals = self.parts.scheduler, self.parts.cache.pool, self._totals
+            scheduler, blocks, totals = self.parts.scheduler, self.parts.cache.occupancy(), self._totals
             since = time.monotonic() - RATE_WINDOW
             return Stats(
                 running=len(scheduler.running),
                 waiting=len(scheduler.waiting),
-                blocks_total=pool.size,
-                blocks_used=pool.used,
-                blocks_cached=pool.cached,
+                blocks_total=blocks.total,
+                blocks_used=blocks.used,
+                blocks_cached=blocks.cached,
                 prefix_hits=scheduler.prefix_hits,
                 prefix_misses=scheduler.prefix_misses,
-                evictions=pool.evictions,
+                evictions=blocks.evictions,
                 preemptions=self._preemptions,
                 prompt_tokens=totals.prompt_tokens,
                 completion_tokens=totals.completion_tokens,

@@ -16,6 +16,7 @@ from cism_core.api.errors import CismError, ParameterError, PromptError, Setting
 from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
 from cism_core.api.params import SamplingKeywords, SamplingParams, ToolChoice
+from cism_core.cache.groups import blocks_for
 from cism_core.cache.manager import CacheManager
 from cism_core.core import Core, Parts
 from cism_core.host.machine import available_memory
@@ -154,7 +155,7 @@ class Engine:
             kv_bytes_per_token=model.kv_bytes_per_token,
             context_length=self.context_length,
             block_size=BLOCK_SIZE,
-            num_blocks=self._core.parts.cache.pool.size,
+            num_blocks=self._core.parts.cache.num_blocks,
             max_batch_tokens=self.options.max_batch_tokens,
             prefill_chunk_tokens=self.options.prefill_chunk_tokens,
             notices=self._notices,
@@ -396,11 +397,19 @@ class Engine:
         if not num_blocks:
             raise SettingError(f"kv_cache_mb must be at least {block_bytes / 2**20:.3g}, to hold one block.")
         draft = self._draft_model_for(options)
-        drafter = Drafter(draft, self.model, num_blocks) if draft else None
+        limits = Limits(
+            options.max_batch,
+            options.max_batch_tokens,
+            options.prefill_chunk_tokens,
+            options.max_wait,
+        )
+        cache = CacheManager(num_blocks, self.model.cache_windows, limits.step_tokens)
+        context_length = cache.longest_sequence(wanted)
+        drafter = Drafter(draft, self.model, max(num_blocks, blocks_for(context_length))) if draft else None
         self.model.allocate_kv(num_blocks)
 
         self.options, self._template, self._draft = options, template, draft
-        self.context_length = min(wanted, num_blocks * BLOCK_SIZE)
+        self.context_length = context_length
         self._fingerprint = engine_fingerprint(self.model, checkpoint, template_source)
         self._notices = checkpoint.notices
         if self.context_length < wanted:
@@ -408,14 +417,7 @@ class Engine:
                 f"The context is clamped from {wanted:,} to {self.context_length:,} tokens, which is all "
                 "that the KV cache holds. Raise --kv-cache-mb for more.",
             )
-        limits = Limits(
-            options.max_batch,
-            options.max_batch_tokens,
-            options.prefill_chunk_tokens,
-            options.max_wait,
-        )
         self._preparer = Preparer(checkpoint, self.context_length)
-        cache = CacheManager(num_blocks)
         scheduler = Scheduler(cache, limits, _first_pacer(self.model))
         return Parts(options, self.context_length, cache, scheduler, Proposer(drafter))
 

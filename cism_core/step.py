@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -86,11 +85,8 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
 
 
 def _chunk(slot: Slot, task: Task, ask: Ask) -> Chunk:
-    """A draft goes on a copy, so that a sequence's own tokens are always certain."""
-    sequence = slot.sequence
-    tokens = sequence.tokens + array("i", ask.draft) if ask.draft else sequence.tokens
     end = slot.end + len(ask.draft)
-    return Chunk(tokens, slot.start, end, sequence.lease.block_table, ask.readouts, task.sampler)
+    return slot.sequence.lease.chunk(slot.start, end, ask.readouts, task.sampler, ask.draft)
 
 
 def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Reading] | None]:

@@ -3,11 +3,15 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
+PASSED_SHARE = 0.25
+
 
 class BlockPool:
     """Reference-counted blocks. A full block that is published under a key can be found again.
 
-    A published block that nobody holds stays cached until its room is needed.
+    A published block that nobody holds stays cached until its room is needed. Those that have passed out of
+    a window are many, and seldom found again. Beyond `PASSED_SHARE` of the pool, they are reused before any
+    other is evicted or new memory is touched.
     """
 
     def __init__(self, size: int) -> None:
@@ -17,6 +21,7 @@ class BlockPool:
         self._empty: list[int] = []  # a stack, so that memory already touched is used first
         self._untouched = 0  # this block and all above it were never used
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._passed: OrderedDict[int, None] = OrderedDict()  # some of `_cached`, in the same order
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -55,19 +60,20 @@ class BlockPool:
     def hold(self, block: int) -> None:
         """Adds a holder to a block that `find` gave."""
         self._cached.pop(block, None)
+        self._passed.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 
     def allocate(self) -> int:
         """Holds a block to write to. One must be `available`."""
         if self._empty:
             block = self._empty.pop()
+        elif len(self._passed) > PASSED_SHARE * self.size:
+            block = self._evict(next(iter(self._passed)))
         elif self._untouched < self.size:
             block = self._untouched
             self._untouched += 1
         else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-            self.evictions += 1
+            block = self._evict(next(iter(self._cached)))
         self._holders[block] = 1
         return block
 
@@ -96,3 +102,25 @@ class BlockPool:
                 return
             del self._block_of[self._key_of.pop(block)]
         self._empty.append(block)
+
+    def release_passed(self, block: int) -> None:
+        """Lets go of a published block that has left its holder's window."""
+        self.release(block)
+        if block in self._cached:
+            self._passed[block] = None
+
+    def forget(self, key: bytes) -> None:
+        """Takes a key's block out of the cache, if it is there and nobody holds it."""
+        block = self._block_of.get(key)
+        if block is not None and block in self._cached:
+            self._uncache(block)
+            self._empty.append(block)
+
+    def _evict(self, block: int) -> int:
+        self._uncache(block)
+        self.evictions += 1
+        return block
+
+    def _uncache(self, block: int) -> None:
+        del self._cached[block], self._block_of[self._key_of.pop(block)]
+        self._passed.pop(block, None)

@@ -1,52 +1,116 @@
-"""All that the scheduler knows of memory. It counts in tokens; blocks stay in here."""
+"""All that the scheduler knows of memory. It counts in tokens; blocks and groups stay in here."""
 
 from array import array
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cism_core.cache.blocks import BlockPool
+from cism_core.cache.groups import PagedGroup, WindowedGroup
 from cism_core.cache.keys import BlockKeys
-from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK, Chunk, Readout, Sampler
+
+_GREEDY = Sampler()
 
 
 class Lease:
     """One sequence's share of the cache. Its owner appends to `tokens`; the rest is the manager's.
 
-    The cache holds what the model remembers of `tokens[:computed]`, in the first blocks of `block_table`.
+    The cache holds what the model remembers of `tokens[:computed]`. `block_tables` is empty, or has a table
+    for each group, in which the blocks that have left the group's window are `NO_BLOCK`.
     """
 
     def __init__(self, tokens: "array[int]", salt: bytes) -> None:
         self.tokens = tokens
         self.keys = BlockKeys(tokens, salt)
-        self.block_table = array("i")
+        self.block_tables: list[array[int]] = []
         self.computed = 0
+
+    def blocks(self) -> Iterator[int]:
+        """Every block that it holds."""
+        return (block for table in self.block_tables for block in table if block != NO_BLOCK)
+
+    def chunk(
+        self,
+        start: int,
+        end: int,
+        readouts: Sequence[Readout] = (),
+        sampler: Sampler = _GREEDY,
+        draft: Sequence[int] = (),
+    ) -> Chunk:
+        """Asks for positions `start` to `end` of the tokens followed by `draft`. They must be reserved."""
+        # A draft goes on a copy, so that a sequence's own tokens are always certain.
+        tokens = self.tokens + array("i", draft) if draft else self.tokens
+        return Chunk(tokens, start, end, self.block_tables, readouts, sampler)
 
 
 class Match(NamedTuple):
     """A prefix that is in the cache. It holds until the manager is next asked to `reserve`."""
 
     length: int  # tokens
-    blocks: list[int]
+    blocks: list[list[int]]  # for each group, those that it needs to go on from there
+
+
+class Occupancy(NamedTuple):
+    """The pool's counts as users see them: in blocks of 16 tokens of all the layers."""
+
+    total: int
+    used: int
+    cached: int
+    evictions: int
 
 
 class CacheManager:
-    """Lends a pool of blocks to sequences, and finds the prefixes that they share.
+    """Lends one pool of blocks to the groups of layers of all sequences, and finds shared prefixes.
 
     A sequence goes through `match`, `fits` and `resume`; then `reserve` and `commit` at each step; then
     `release`.
     """
 
-    def __init__(self, num_blocks: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def __init__(self, num_blocks: int, windows: Sequence[int | None], step_tokens: int) -> None:
+        """Manages what `Model.allocate_kv(num_blocks)` gives a model with these `cache_windows`.
+
+        `step_tokens` is the most tokens of a sequence for which `reserve` must find room at once.
+        """
+        self.num_blocks = num_blocks
+        self.pool = BlockPool(num_blocks * len(windows))
+        self.groups = [
+            PagedGroup(number) if window is None else WindowedGroup(number, window, step_tokens)
+            for number, window in enumerate(windows)
+        ]
+
+    def longest_sequence(self, most: int) -> int:
+        """The most tokens, up to `most`, that a sequence can reach if it has the pool to itself."""
+
+        def peak(length: int) -> int:
+            return sum(len(group.held(0, length)) for group in self.groups)
+
+        return bisect_right(range(most + 1), self.pool.size, key=peak) - 1
+
+    def occupancy(self) -> Occupancy:
+        """How full the pool is. A part of a block counts as used."""
+        pool, groups = self.pool, len(self.groups)
+        return Occupancy(
+            self.num_blocks, -(-pool.used // groups), pool.cached // groups, pool.evictions // groups
+        )
 
     def match(self, lease: Lease, most: int) -> Match:
-        """The longest prefix, of up to `most` tokens, from which the sequence can resume."""
-        blocks = self.pool.find(lease.keys[index] for index in range(most // BLOCK_SIZE))
-        return Match(len(blocks) * BLOCK_SIZE, blocks)
+        """The longest prefix, of up to `most` tokens, from which every group can resume."""
+        length = most // BLOCK_SIZE * BLOCK_SIZE
+        while True:
+            blocks = []
+            for group in self.groups:
+                needed = range(group.first_needed(length), length // BLOCK_SIZE)
+                blocks.append(self.pool.find(lease.keys[index] + group.tag for index in needed))
+                if len(blocks[-1]) < len(needed):  # every prefix that ends past the gap would need it too
+                    length = needed[len(blocks[-1])] * BLOCK_SIZE
+                    break
+            else:
+                return Match(length, blocks)
 
     def will_match_further(self, lease: Lease, match: Match, most: int, others: Iterable[Lease]) -> bool:
         """Whether one of `others` is yet to compute tokens that would lengthen the match."""
-        index, end = len(match.blocks), match.length + BLOCK_SIZE
+        index, end = match.length // BLOCK_SIZE, match.length + BLOCK_SIZE
         return end <= most and any(
             other.computed < end <= len(other.tokens) and other.keys[index] == lease.keys[index]
             for other in others
@@ -54,38 +118,62 @@ class CacheManager:
 
     def fits(self, lease: Lease, match: Match, without: Iterable[Lease] = ()) -> bool:
         """Whether all of a sequence fits if it resumes from `match`, once `without` have been released."""
-        pool, fresh = self.pool, _blocks_for(len(lease.tokens)) - len(match.blocks)
-        freed = pool.freed_by(block for other in without for block in other.block_table)
-        return pool.available + len(freed.difference(match.blocks)) >= fresh + pool.unheld(match.blocks)
+        pool, matched = self.pool, [block for blocks in match.blocks for block in blocks]
+        fresh = sum(len(group.held(match.length, len(lease.tokens))) for group in self.groups) - len(matched)
+        freed = pool.freed_by(block for other in without for block in other.blocks())
+        return pool.available + len(freed.difference(matched)) >= fresh + pool.unheld(matched)
 
     def resume(self, lease: Lease, match: Match) -> None:
         """Starts a sequence that holds nothing from the end of `match`."""
-        for block in match.blocks:
-            self.pool.hold(block)
-        lease.block_table = array("i", match.blocks)
+        for blocks in match.blocks:
+            for block in blocks:
+                self.pool.hold(block)
+            passed = match.length // BLOCK_SIZE - len(blocks)
+            lease.block_tables.append(array("i", [NO_BLOCK] * passed + blocks))
         lease.computed = match.length
 
     def reserve(self, lease: Lease, length: int) -> int:
-        """Makes room for up to `length` tokens in all, evicting if need be. Returns how many now fit."""
-        table = lease.block_table
-        while len(table) * BLOCK_SIZE < length and self.pool.available:
-            table.append(self.pool.allocate())
-        return min(length, len(table) * BLOCK_SIZE)
+        """Makes room for up to `length` tokens in all, evicting if need be. Returns how many now fit.
+
+        A window's room may end `step_tokens` past those that are computed, however free the pool is.
+        """
+        if not lease.block_tables:
+            lease.block_tables = [array("i") for _ in self.groups]
+        room = length
+        for group, table in zip(self.groups, lease.block_tables, strict=True):
+            if len(table) * BLOCK_SIZE < length:
+                end = group.held(lease.computed, length).stop
+                while len(table) < end and self.pool.available:
+                    table.append(self.pool.allocate())
+                room = min(room, len(table) * BLOCK_SIZE)
+        return room
 
     def commit(self, lease: Lease, computed: int) -> None:
-        """Records that `tokens[:computed]` are in the cache now, and offers the filled blocks to others."""
-        table = lease.block_table
-        for index in range(lease.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
-            table[index] = self.pool.publish(table[index], lease.keys[index])
-        lease.computed = computed
+        """Records that `tokens[:computed]` are in the cache now, and offers the filled blocks to others.
+
+        Blocks that have left a window are given up. They can be matched until their room is needed.
+        """
+        before, lease.computed = lease.computed, computed
+        if before // BLOCK_SIZE == computed // BLOCK_SIZE:
+            return
+        passed: list[tuple[int, int]] = []
+        for group, table in zip(self.groups, lease.block_tables, strict=True):
+            for index in range(before // BLOCK_SIZE, computed // BLOCK_SIZE):
+                table[index] = self.pool.publish(table[index], lease.keys[index] + group.tag)
+            for index in range(group.first_needed(before), group.first_needed(computed)):
+                passed.append((index, table[index]))
+                table[index] = NO_BLOCK
+        for _, block in sorted(passed):  # a position is of use only in all its groups, so they go together
+            self.pool.release_passed(block)
 
     def release(self, lease: Lease, *, keep: bool = True) -> None:
         """Takes back all that a sequence holds. With `keep`, later sequences can still match it."""
-        for block in reversed(lease.block_table):  # so that a prefix outlives what follows it
-            self.pool.release(block, keep=keep)
-        lease.block_table = array("i")
-        lease.computed = 0
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+        tables, lease.block_tables, lease.computed = lease.block_tables, [], 0
+        for index in reversed(range(max(map(len, tables), default=0))):  # a prefix outlives what follows it
+            for group, table in zip(self.groups, tables, strict=True):
+                if index >= len(table):
+                    continue
+                if table[index] != NO_BLOCK:
+                    self.pool.release(table[index], keep=keep)
+                elif not keep:
+                    self.pool.forget(lease.keys[index] + group.tag)

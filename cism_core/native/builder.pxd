@@ -8,7 +8,7 @@ cdef class Builder:
     cdef Workspace *workspace
     cdef bint quantise  # activations become 8-bit codes
     cdef str prefix  # of the tensors of the layer that is being built
-    cdef size_t kv_offset  # where in a block the next layer's keys start
+    cdef list cache_places  # (cache group, offset in a block) of each cache that no layer has taken yet
     cdef dict declared  # name: TensorSpec
     cdef dict untaken  # name: Packed
     cdef dict sites  # name: row of `Workspace.squares`

@@ -30,5 +30,5 @@ cdef struct Network:
 
 
 cdef void build_network(Network *network, Builder builder, object architecture, int usable,
-                        const Tiles *tiles, bint half) except *
+                        const Tiles *tiles, str kv_precision) except *
 cdef void build_scratch(Network *network, Arena arena, int threads) except *

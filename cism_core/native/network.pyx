@@ -4,18 +4,17 @@ from cism_core.native.kernels cimport CISM_FP32, CISM_INT8, TOKEN_TILE, UNIT, ro
 from cism_core.native.layers.attention cimport build_attention
 from cism_core.native.layers.mlp cimport build_mlp
 from cism_core.native.matmul cimport borrow_matrix
-from cism_core.native.paged_attention cimport KvPool
+from cism_core.native.paged_attention cimport KvPool, describe_pool, place_caches
 from cism_core.native.sampler cimport prepare_scratch
 from cism_core.native.workspace cimport ROW_GAP, SLICE_TOKENS
 
-from cism_core.native.paged_attention import block_bytes
 from cism_core.spec.layers import Attention, Mlp
 
 
 cdef void build_network(Network *network, Builder builder, object architecture, int usable,
-                        const Tiles *tiles, bint half) except *:
-    """`usable` counts the token ids that may be sampled, and `half` keeps the KV cache in fp16."""
-    build_workspace(&network.workspace, builder, architecture, tiles, half)
+                        const Tiles *tiles, str kv_precision) except *:
+    """`usable` counts the token ids that may be sampled."""
+    build_workspace(&network.workspace, builder, architecture, tiles, kv_precision)
 
     network.embedding = builder.matrix("embedding")
     network.position_embedding = builder.matrix("position_embedding")
@@ -54,11 +53,12 @@ cdef void build_sublayer(Sublayer *sublayer, Builder builder, object kind) excep
 
 
 cdef void build_workspace(Workspace *workspace, Builder builder, object architecture, const Tiles *tiles,
-                          bint half) except *:
+                          str kv_precision) except *:
     builder.workspace = workspace
     workspace.tiles = workspace.multiplier.tiles = tiles
     workspace.kv_pool = <KvPool *>builder.arena.zeros(1, sizeof(KvPool))
-    workspace.kv_pool[0] = KvPool(NULL, block_bytes(architecture, half), half)
+    workspace.kv_pool[0] = describe_pool(architecture, kv_precision)
+    builder.cache_places = place_caches(architecture, workspace.kv_pool.format)
     workspace.slice_tokens = SLICE_TOKENS
     if architecture.is_encoder:  # rows cost nothing until a sequence is long enough to touch them
         workspace.slice_tokens = max(SLICE_TOKENS, round_up(architecture.max_context, TOKEN_TILE))

@@ -6,16 +6,27 @@ from cism_core.native.team cimport Worker
 cdef struct Token:
     int id
     int position
-    const int *block_table
+    const int *const *block_tables  # one for each cache group
     int last_visible  # its own position or, in an encoder, the last of its sequence
     int type
+
+
+cdef enum:
+    KV_FP32
+    KV_FP16
 
 
 cdef struct KvPool:
     # (block, layer, KV head) of keys (width, 16) and then values (16, width)
     char *memory
     size_t block_stride
-    bint half  # fp16, not fp32
+    int format
+
+
+cdef struct LayerCache:  # where one layer's keys and values are, and how many of them it reads
+    int cache_group
+    size_t offset  # in a block
+    int window  # or 0 for a layer that sees everything
 
 
 cdef struct QueryTile:
@@ -47,14 +58,15 @@ cdef struct PagedAttention:  # serves every layer that has these heads
     Schedule schedule
 
 
-cdef size_t token_bytes(object cache, bint half) except 0
+cdef KvPool describe_pool(object architecture, str kv_precision) except *
+cdef list place_caches(object architecture, int format)
 cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles *tiles, const KvPool *pool,
                             object kind, int max_tokens) except *
 cdef size_t attention_scratch(const PagedAttention *attention) noexcept nogil
 cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int count,
                            int threads) noexcept nogil
 cdef float *query_of(const PagedAttention *attention, int token, int head) noexcept nogil
-cdef void store_kv(const PagedAttention *attention, size_t kv_offset, int kv_head, const Token *token,
+cdef void store_kv(const PagedAttention *attention, const LayerCache *cache, int kv_head, const Token *token,
                    const float *key, const float *value) noexcept nogil
-cdef void attend(Worker *worker, const PagedAttention *attention, size_t kv_offset, int window,
+cdef void attend(Worker *worker, const PagedAttention *attention, const LayerCache *cache,
                  float *scratch, size_t scratch_stride, float *out, size_t out_stride) noexcept nogil

@@ -1,7 +1,10 @@
 from cism_core.spec.architecture import Architecture
 
-def kv_bytes_per_token(architecture: Architecture, half: bool) -> int:
+def kv_bytes_per_token(architecture: Architecture, kv_precision: str) -> int:
     """What one token takes in the pool, over all the layers."""
 
-def block_bytes(architecture: Architecture, half: bool) -> int:
-    """What one block takes in the pool, padding included."""
+def block_bytes(architecture: Architecture, kv_precision: str) -> int:
+    """What one block holds: 16 tokens of one cache group."""
+
+def block_stride(block_bytes: int) -> int:
+    """What a block takes in the pool, padding included."""

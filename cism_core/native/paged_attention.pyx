@@ -12,6 +12,10 @@ from libc.string cimport memcpy
 from cism_core.native.kernels cimport LANES, Product, count_of, round_up
 from cism_core.native.team cimport parallel_for
 
+from cism_core.spec.cache_groups import cache_groups
+
+FORMATS = {"fp32": KV_FP32, "fp16": KV_FP16}
+
 cdef enum:
     SPAN = 256
     SPAN_BLOCKS = 16
@@ -22,26 +26,50 @@ cdef enum:
 cdef struct AttentionPass:
     const PagedAttention *attention
     const Schedule *plan
-    size_t kv_offset  # where the layer's keys start in a block
-    int window
+    LayerCache cache
     float *scratch  # (threads, scratch_stride)
     size_t scratch_stride
     float *out
     size_t out_stride
 
 
-cdef size_t token_bytes(object cache, bint half) except 0:
-    """What one token takes in the pool, for one layer's `KvShape`."""
-    return 2 * cache.heads * round_up(cache.head_size, LANES) * (2 if half else 4)
+cdef size_t keys_bytes(int head_size, int format) noexcept:
+    """What one head's keys take in a block. Its values take as much."""
+    return LANES * round_up(head_size, LANES) * (2 if format == KV_FP16 else 4)
 
 
-def kv_bytes_per_token(architecture, bint half):
-    return sum([token_bytes(cache, half) for cache in architecture.caches])
+cdef size_t layer_bytes(object shape, int format) except 0:
+    return 2 * shape.heads * keys_bytes(shape.head_size, format)
 
 
-def block_bytes(architecture, bint half):
+def block_bytes(architecture, str kv_precision):
+    sizes = [layer_bytes(shape, FORMATS[kv_precision]) for shape in architecture.caches]
+    return max([sum([sizes[index] for index in group.members]) for group in cache_groups(architecture)])
+
+
+def block_stride(block_bytes):
     # An odd count of cache lines, or one head's blocks would all compete for the same cache sets.
-    return LANES * kv_bytes_per_token(architecture, half) | 64
+    return block_bytes | 64
+
+
+def kv_bytes_per_token(architecture, str kv_precision):
+    return len(cache_groups(architecture)) * block_bytes(architecture, kv_precision) // LANES
+
+
+cdef KvPool describe_pool(object architecture, str kv_precision) except *:
+    """A pool that has no memory yet."""
+    return KvPool(NULL, block_stride(block_bytes(architecture, kv_precision)), FORMATS[kv_precision])
+
+
+cdef list place_caches(object architecture, int format):
+    """The cache group, and the offset in its blocks, of each of the architecture's `caches`."""
+    shapes, places = architecture.caches, {}
+    for number, group in enumerate(cache_groups(architecture)):
+        offset = 0
+        for index in group.members:
+            places[index] = number, offset
+            offset += layer_bytes(shapes[index], format)
+    return [places[index] for index in range(len(shapes))]
 
 
 cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles *tiles, const KvPool *pool,
@@ -53,7 +81,7 @@ cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles 
     attention.head_size = kind.head_size
     attention.width = round_up(kind.head_size, LANES)
     attention.max_tokens = max_tokens
-    attention.keys_bytes = LANES * attention.width * (2 if pool.half else 4)
+    attention.keys_bytes = keys_bytes(kind.head_size, pool.format)
     attention.schedule.work = <QueryTile *>arena.zeros(max_tokens * attention.group, sizeof(QueryTile))
     attention.queries = <float *>arena.zeros(max_tokens * kind.heads * attention.width, sizeof(float))
     attention.pieces = <float *>arena.zeros(PIECES * softmaxes_size(attention), sizeof(float))
@@ -91,7 +119,7 @@ cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int c
     cdef int first = 0, end, i, row, rows
     while first < count:
         end = first + 1
-        while (end < count and tokens[end].block_table == tokens[first].block_table
+        while (end < count and tokens[end].block_tables == tokens[first].block_tables
                and tokens[end].position == tokens[end - 1].position + 1):
             end += 1
         rows = (end - first) * attention.group
@@ -112,20 +140,21 @@ cdef float *query_of(const PagedAttention *attention, int token, int head) noexc
     return attention.queries + (row + head % attention.group) * attention.width
 
 
-cdef inline char *keys_of(const PagedAttention *attention, size_t kv_offset, int kv_head,
+cdef inline char *keys_of(const PagedAttention *attention, const LayerCache *cache, int kv_head,
                           int block) noexcept nogil:
-    cdef char *layer = attention.pool.memory + block * attention.pool.block_stride + kv_offset
+    cdef char *layer = attention.pool.memory + block * attention.pool.block_stride + cache.offset
     return layer + 2 * kv_head * attention.keys_bytes
 
 
-cdef void store_kv(const PagedAttention *attention, size_t kv_offset, int kv_head, const Token *token,
+cdef void store_kv(const PagedAttention *attention, const LayerCache *cache, int kv_head, const Token *token,
                    const float *key, const float *value) noexcept nogil:
     """Stores a key and a value, each padded with zeros to the attention's width."""
-    cdef char *keys = keys_of(attention, kv_offset, kv_head, token.block_table[token.position // LANES])
+    cdef int block = token.block_tables[cache.cache_group][token.position // LANES]
+    cdef char *keys = keys_of(attention, cache, kv_head, block)
     cdef char *values = keys + attention.keys_bytes
     cdef int i, slot = token.position % LANES, width = attention.width
     cdef uint16_t *row = <uint16_t *>values + slot * width
-    if attention.pool.half:
+    if attention.pool.format == KV_FP16:
         attention.tiles.narrow(key, width, row)  # the value's row serves as scratch for a moment
         for i in range(width):
             (<uint16_t *>keys)[i * LANES + slot] = row[i]
@@ -136,11 +165,11 @@ cdef void store_kv(const PagedAttention *attention, size_t kv_offset, int kv_hea
         memcpy(<float *>values + slot * width, value, width * sizeof(float))
 
 
-cdef void attend(Worker *worker, const PagedAttention *attention, size_t kv_offset, int window,
+cdef void attend(Worker *worker, const PagedAttention *attention, const LayerCache *cache,
                  float *scratch, size_t scratch_stride, float *out, size_t out_stride) noexcept nogil:
-    """Fills out[token] with (heads, head_size). `window` is 0 for a layer that sees everything."""
+    """Fills out[token] with (heads, head_size)."""
     cdef const Schedule *plan = &attention.schedule
-    cdef AttentionPass job = AttentionPass(attention, plan, kv_offset, window, scratch, scratch_stride, out,
+    cdef AttentionPass job = AttentionPass(attention, plan, cache[0], scratch, scratch_stride, out,
                                            out_stride)
     if plan.split:
         parallel_for(worker, attention.kv_heads * plan.spans, span_task, &job)
@@ -148,13 +177,13 @@ cdef void attend(Worker *worker, const PagedAttention *attention, size_t kv_offs
 
 
 cdef inline int first_seen(const AttentionPass *job, int position) noexcept nogil:
-    return max(0, position + 1 - job.window) if job.window else 0
+    return max(0, position + 1 - job.cache.window) if job.cache.window else 0
 
 
 cdef inline int last_seen(const AttentionPass *job, const QueryTile *tile, int row) noexcept nogil:
     cdef const Token *token = token_of(job.attention, job.plan, tile, row)
-    if job.window and token.last_visible - token.position >= job.window:
-        return token.position + job.window - 1
+    if job.cache.window and token.last_visible - token.position >= job.cache.window:
+        return token.position + job.cache.window - 1
     return token.last_visible
 
 
@@ -219,18 +248,20 @@ cdef void find_next_keys(const AttentionPass *job, const QueryTile *tile, int kv
             tile = job.plan.work
             kv_head += 1  # past the last head lies the next layer's first
         span = first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN
-    cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
+    cdef const int *block_table = job.plan.tokens[tile.first_token].block_tables[job.cache.cache_group]
     cdef int i, block, last = position_of(job.attention, job.plan, tile, tile.rows - 1) // LANES
+    # Blocks before the window may have been freed.
+    cdef int first = max(span * SPAN, first_seen(job, position_of(job.attention, job.plan, tile, 0))) // LANES
     for i in range(count):
-        block = block_table[min(span * SPAN_BLOCKS + i, last)]
-        keys[i] = keys_of(job.attention, job.kv_offset, kv_head, block)
+        block = block_table[min(first + i, last)]
+        keys[i] = keys_of(job.attention, &job.cache, kv_head, block)
 
 
 cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scores,
                       float *piece) noexcept nogil:
     """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
     cdef const PagedAttention *attention = job.attention
-    cdef const int *block_table = job.plan.tokens[tile.first_token].block_table
+    cdef const int *block_table = job.plan.tokens[tile.first_token].block_tables[job.cache.cache_group]
     cdef int last = last_seen(job, tile, tile.rows - 1)
     cdef int start = first_seen(job, position_of(attention, job.plan, tile, 0)) // LANES * LANES
     start = max(start, span * SPAN)
@@ -241,13 +272,13 @@ cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_he
     cdef const char *next_keys[SPAN_BLOCKS]
     cdef int i, row, position, size = LANES + attention.width
     for i in range(blocks):
-        keys[i] = keys_of(attention, job.kv_offset, kv_head, block_table[start // LANES + i])
+        keys[i] = keys_of(attention, &job.cache, kv_head, block_table[start // LANES + i])
         values[i] = keys[i] + attention.keys_bytes
     find_next_keys(job, tile, kv_head, span, blocks, next_keys)
 
     cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
     cdef Product product = Product(queries + tile.first_row * attention.width, attention.width, tile.rows,
-                                   &keys[0], &values[0], attention.pool.half, scores, SPAN)
+                                   &keys[0], &values[0], attention.pool.format == KV_FP16, scores, SPAN)
     attention.tiles.multiply_panels(&product, blocks, attention.head_size)
 
     cdef float *line
@@ -261,6 +292,6 @@ cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_he
         piece[row * size] = attention.tiles.maximum(line, blocks * LANES)
         piece[row * size + 1] = attention.tiles.exponentiate(line, blocks * LANES, piece[row * size], 1, line)
 
-    product = Product(scores, SPAN, tile.rows, &values[0], &next_keys[0], attention.pool.half,
+    product = Product(scores, SPAN, tile.rows, &values[0], &next_keys[0], attention.pool.format == KV_FP16,
                       piece + LANES, size)
     attention.tiles.mix_values(&product, positions, attention.width)

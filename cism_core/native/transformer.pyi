@@ -22,7 +22,7 @@ class Transformer:
         kernel: str,
         threads: int,
         quantise_activations: bool,
-        half_kv: bool,
+        kv_precision: str,
     ) -> Transformer: ...
     @property
     def threads(self) -> int:

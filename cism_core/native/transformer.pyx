@@ -11,21 +11,25 @@ from cism_core.native.workspace cimport SLICE_TOKENS, STAGES
 
 import numpy as np
 
+from cism_core.spec.cache_groups import cache_groups
+
 
 cdef class Transformer:
     cdef Network network
     cdef Arena arena, scratch, pool
     cdef dict sites
+    cdef list windows  # of the cache groups
     cdef int max_context, token_types, blocks
     cdef bint is_encoder
     cdef readonly int threads
 
     def __cinit__(self, architecture, weights, *, int token_count, str kernel, int threads,
-                  bint quantise_activations, bint half_kv):
+                  bint quantise_activations, str kv_precision):
         self.arena = Arena()
         cdef Builder builder = Builder(self.arena, architecture, weights, quantise_activations)
-        build_network(&self.network, builder, architecture, token_count, find_tiles(kernel), half_kv)
+        build_network(&self.network, builder, architecture, token_count, find_tiles(kernel), kv_precision)
         self.sites = builder.sites
+        self.windows = [group.window for group in cache_groups(architecture)]
         self.max_context = architecture.max_context
         self.token_types = architecture.token_types
         self.is_encoder = architecture.is_encoder
@@ -87,15 +91,12 @@ cdef class Transformer:
                          Selection *selections) except *:
         cdef int i, start = chunk.start, end = chunk.end, vocab_size = self.network.vocabulary.size
         cdef const int *ids = <int *>arena.borrow(chunk.tokens, "i", end)
-        cdef const int *block_table = <int *>arena.borrow(chunk.block_table, "i", count_of(end, LANES))
-        for i in range(count_of(end, LANES)):
-            if not 0 <= block_table[i] < self.blocks:
-                raise ValueError(f"block {block_table[i]} is outside the pool of {self.blocks}")
+        cdef const int **block_tables = self.read_block_tables(arena, chunk)
         cdef int second_text = end if chunk.second_text is None or self.token_types < 2 else chunk.second_text
         for i in range(start, end):
             if not 0 <= ids[i] < vocab_size:
                 raise ValueError(f"token id {ids[i]} is outside the vocabulary of {vocab_size}")
-            tokens[first + i - start] = Token(ids[i], i, block_table, end - 1 if self.is_encoder else i,
+            tokens[first + i - start] = Token(ids[i], i, block_tables, end - 1 if self.is_encoder else i,
                                               i >= second_text)
         if not chunk.readouts:
             return
@@ -111,6 +112,20 @@ cdef class Transformer:
                 raise ValueError("the model has no head to give logits")
             selections[i].rules = rules
             selections[i].token_index = first + selections[i].position - start
+
+    cdef const int **read_block_tables(self, Arena arena, object chunk) except NULL:
+        """Checks every entry that attention will use. Those before a window may hold anything."""
+        if len(chunk.block_tables) != len(self.windows):
+            raise ValueError(f"a chunk needs a block table for each of {len(self.windows)} cache groups")
+        cdef const int **tables = <const int **>arena.zeros(len(self.windows), sizeof(int *))
+        cdef int group, i, first, count = count_of(chunk.end, LANES)
+        for group, window in enumerate(self.windows):
+            tables[group] = <int *>arena.borrow(chunk.block_tables[group], "i", count)
+            first = max(0, chunk.start + 1 - window) if window else 0
+            for i in range(first // LANES, count):
+                if not 0 <= tables[group][i] < self.blocks:
+                    raise ValueError(f"block {tables[group][i]} is outside the pool of {self.blocks}")
+        return tables
 
     cdef int run_slices(self, const Token *tokens, int count, Selection *selections,
                         int selection_count) except -1 nogil:

@@ -20,6 +20,8 @@ from cism_core.loading.identity import spell_architecture
 from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
 from cism_core.native.transformer import Transformer
 from cism_core.native.workspace import STAGE_NAMES
+from cism_core.runtime.kv_memory import KvMemory
+from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import Chunk, Reading
 from cism_core.weights.calibration import KV_TOKENS, calibrate
 from cism_core.weights.packed import Weights
@@ -42,7 +44,7 @@ _DESCRIPTIONS = {
 def estimate_memory(checkpoint: Checkpoint, precision: str) -> tuple[int, int]:
     """Bytes for the packed weights, and for each token in the KV cache. Reads no weights."""
     weight_bytes = sum(place.size for place in plan_packing(checkpoint.architecture, precision))
-    return weight_bytes, kv_bytes_per_token(checkpoint.architecture, precision != "fp32")
+    return weight_bytes, kv_bytes_per_token(checkpoint.architecture, _choose_kv(precision))
 
 
 class Model:
@@ -66,6 +68,9 @@ class Model:
         self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision)
         self.precision = precision
         self.act_precision = _choose_activations(precision, act_precision)
+        self.kv_precision = _choose_kv(precision)
+        self.cache_windows = [group.window for group in cache_groups(self.architecture)]
+        self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
         self.kernel = _choose_kernel(kernel)
         self.quantization = _DESCRIPTIONS[precision]
         self.cache_path: Path | None = None  # where the packed weights are on disk, if they are
@@ -94,7 +99,7 @@ class Model:
             kernel=self.kernel,
             threads=threads,
             quantise_activations=self.act_precision == "int8",
-            half_kv=precision != "fp32",
+            kv_precision=self.kv_precision,
         )
 
     def _load(self, checkpoint: Checkpoint, weights: Weights, threads: int, progress: Progress) -> str:
@@ -131,16 +136,14 @@ class Model:
             self._threads = threads
 
     def allocate_kv(self, num_blocks: int) -> None:
-        """Replaces the pool. Its memory is taken only as blocks are first written."""
-        size = num_blocks * block_bytes(self.architecture, self.precision != "fp32")
-        try:
-            pool = machine.allocate(size)
-        except (OSError, OverflowError):
-            raise SettingError(
-                f"Cannot reserve {size >> 20:,} MB for the KV cache: lower its size."
-            ) from None
+        """Replaces the pool with `num_blocks` for each cache group. Memory is taken when first written."""
+        blocks = num_blocks * len(self.cache_windows)
+        memory = KvMemory(blocks, block_bytes(self.architecture, self.kv_precision))
         with self._locked() as transformer:
-            transformer.set_pool(pool)
+            transformer.set_pool(memory.rows.reshape(-1))
+            if self.kv_memory:
+                self.kv_memory.close()
+            self.kv_memory = memory
 
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
         """Runs one step without the GIL, and gives the answers to each chunk's readouts."""
@@ -172,6 +175,12 @@ class Model:
         with self._lock:
             self._transformer = None
             self._memory = np.zeros(0, np.uint8)
+            if self.kv_memory:
+                self.kv_memory.close()
+
+
+def _choose_kv(precision: str) -> str:
+    return "fp32" if precision == "fp32" else "fp16"
 
 
 def _choose_activations(precision: str, act_precision: str | None) -> str:

@@ -19,6 +19,11 @@ class Limits:
     prefill_chunk_tokens: int
     max_wait: float = math.inf  # seconds without service that raise a sequence by one rank
 
+    @property
+    def step_tokens(self) -> int:
+        """The most of one sequence's known tokens that a step computes."""
+        return min(self.max_batch_tokens, self.prefill_chunk_tokens)
+
 
 @dataclass(slots=True)
 class Slot:

@@ -28,7 +28,7 @@ class Scheduler:
     """Decides which sequences run, and how many tokens each gets.
 
     Call `plan`, run the slots, then `advance` each. `remove` only between steps. A running sequence has
-    room in the cache for all its tokens. Each must fit in the cache by itself.
+    room in the cache for its next step. Each must fit in the cache by itself.
     """
 
     def __init__(self, cache: CacheManager, limits: Limits, pacer: Pacer) -> None:
@@ -101,7 +101,8 @@ class Scheduler:
         """Gives running sequences room for their new tokens, at the cost of the lowest and newest."""
         for sequence in self.running:  # preemption only ever shortens the list's tail
             length = len(sequence.tokens)
-            while self._cache.reserve(sequence.lease, length) < length:
+            needed = min(length, sequence.lease.computed + self._limits.step_tokens)
+            while self._cache.reserve(sequence.lease, length) < needed:
                 if self._preempt() is sequence:
                     break
 

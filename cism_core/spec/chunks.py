@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_SIZE = 16  # tokens in a KV block
+NO_BLOCK = -1  # in a block table, where a block has left the window
 MAX_TOP_LOGPROBS = 20
 
 
@@ -54,7 +55,7 @@ class Chunk(msgspec.Struct):
     tokens: "array[int]"  # typecode "i": the sequence from its first token, drafts included
     start: int
     end: int
-    block_table: "array[int]"  # typecode "i": covers positions 0 to end - 1
+    block_tables: Sequence["array[int]"]  # typecode "i", one for each cache group: positions 0 to end - 1
     readouts: Sequence[Readout] = ()
     sampler: Sampler = Sampler()
     second_text: int | None = None  # in a pair, the position from which tokens are of the second type

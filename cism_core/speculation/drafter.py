@@ -17,6 +17,7 @@ from cism_core.speculation.draft_model import DraftModel
 
 FIRST_HIT_RATE = 0.8  # hopeful, so that every sequence gives the drafter a try
 HIT_RATE_MEMORY = 24  # outcomes
+STEP_TOKENS = 512  # a drafter with a window reads about this many at once, at most
 
 
 class Follower:
@@ -55,7 +56,7 @@ class Drafter:
         self._model = draft_model.model
         self._token_count = draft_model.token_count
         self._model.allocate_kv(num_blocks)
-        self._cache = CacheManager(num_blocks)
+        self._cache = CacheManager(num_blocks, self._model.cache_windows, STEP_TOKENS)
         self._served = served
         self._followers: dict[SequenceState, Follower] = {}
         self._confidence = {True: Confidence(), False: Confidence()}  # by whether the request is greedy
@@ -92,10 +93,10 @@ class Drafter:
         if match.length > lease.computed:
             self._cache.release(lease)
             self._cache.resume(lease, self._cache.match(lease, last))
-        start, end = lease.computed, min(last, lease.computed + most)
-        if start >= end or not self._has_room(lease, end):
+        start, end = lease.computed, self._reserve(lease, min(last, lease.computed + most))
+        if start >= end:
             return 0
-        self._run([Chunk(lease.tokens, start, end, lease.block_table)])
+        self._run([lease.chunk(start, end)])
         self._cache.commit(lease, end)
         return end - start
 
@@ -104,11 +105,11 @@ class Drafter:
         chunks = {}
         for follower in followers:
             lease = follower.lease
-            tokens = lease.tokens + array("i", follower.draft)
-            start, end = len(tokens) - 1 if follower.draft else lease.computed, len(tokens)
-            if self._has_room(lease, end):
+            end = len(lease.tokens) + len(follower.draft)
+            start = end - 1 if follower.draft else lease.computed
+            if self._reserve(lease, end) == end:
                 readouts = [Readout(end - 1, top_logprobs=0)]
-                chunks[follower] = Chunk(tokens, start, end, lease.block_table, readouts, follower.sampler)
+                chunks[follower] = lease.chunk(start, end, readouts, follower.sampler, follower.draft)
         if not chunks:
             return []
 
@@ -133,8 +134,8 @@ class Drafter:
                 extended.append(follower)
         return extended
 
-    def _has_room(self, lease: Lease, length: int) -> bool:
-        return length <= self._model.architecture.max_context and self._cache.reserve(lease, length) == length
+    def _reserve(self, lease: Lease, length: int) -> int:
+        return self._cache.reserve(lease, min(length, self._model.architecture.max_context))
 
     def _run(self, chunks: list[Chunk]) -> list[list[Reading]]:
         if self._model.threads != self._served.threads:

@@ -4,6 +4,7 @@ A quickly quantised model samples from a fixed seed. So this needs no data set, 
 serving will, and gives the same bits with any kernel and thread count.
 """
 
+import itertools
 from array import array
 from collections.abc import Iterator
 
@@ -13,11 +14,13 @@ from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.host import machine
 from cism_core.loading.checkpoint import Checkpoint
-from cism_core.native.paged_attention import block_bytes
+from cism_core.native.paged_attention import block_bytes, block_stride
 from cism_core.native.transformer import Transformer
+from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout, Sampler
 from cism_core.weights.packed import Importance, Weights
 
+_KV_PRECISION = "fp16"  # whichever the model will run with, so that one packed file serves all
 _SEED = 0
 _TEXTS = 32
 _LENGTH = 128
@@ -38,10 +41,11 @@ def calibrate(
         kernel=kernel,
         threads=threads,
         quantise_activations=True,
-        half_kv=True,
+        kv_precision=_KV_PRECISION,
     )
-    pool_bytes = KV_TOKENS // BLOCK_SIZE * block_bytes(checkpoint.architecture, True)
-    transformer.set_pool(machine.allocate(pool_bytes))
+    blocks = KV_TOKENS // BLOCK_SIZE * len(cache_groups(checkpoint.architecture))
+    stride = block_stride(block_bytes(checkpoint.architecture, _KV_PRECISION))
+    transformer.set_pool(machine.allocate(blocks * stride))
     squares = transformer.record_squares()
     for first in range(0, _TEXTS, _AT_ONCE):
         for done in _write_texts(checkpoint, transformer, range(first, first + _AT_ONCE)):
@@ -61,13 +65,14 @@ def _write_texts(checkpoint: Checkpoint, transformer: Transformer, numbers: rang
     # Each opens with another common token, as low ids are. From BOS alone, some models write only noise.
     bos = checkpoint.tokenizer.encode("")  # empty unless the model expects one
     texts = [array("i", [*bos, (n + 1) * (checkpoint.token_count // 4 // _TEXTS)]) for n in numbers]
-    blocks = _LENGTH // BLOCK_SIZE
-    tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(len(texts))]
+    blocks, groups = _LENGTH // BLOCK_SIZE, len(cache_groups(checkpoint.architecture))
+    unused = itertools.count()
+    tables = [[array("i", itertools.islice(unused, blocks)) for _ in range(groups)] for _ in texts]
     start, length = 0, min(_LENGTH, checkpoint.architecture.max_context)
     for end in range(len(texts[0]), length + 1):
         chunks = [
-            Chunk(text, start, end, table, [Readout(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
-            for n, text, table in zip(numbers, texts, tables, strict=True)
+            Chunk(text, start, end, own, [Readout(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
+            for n, text, own in zip(numbers, texts, tables, strict=True)
         ]
         for text, (reading,) in zip(texts, transformer.run(chunks), strict=True):
             if reading.token is None:

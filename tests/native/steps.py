@@ -6,7 +6,7 @@ import numpy as np
 
 from cism_core.loading.checkpoint import open_checkpoint
 from cism_core.runtime.model import Model
-from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout
+from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK, Chunk, Readout
 
 BLOCKS = 512
 
@@ -21,10 +21,21 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 500, count).tolist()
 
 
+def in_window(model, tables, start):
+    """The tables without any block that no position from `start` on can see."""
+    passed = [max(0, start + 1 - window) // BLOCK_SIZE if window else 0 for window in model.cache_windows]
+    return [
+        array("i", [NO_BLOCK] * count) + table[count:] for table, count in zip(tables, passed, strict=True)
+    ]
+
+
 def logits_of(model, sequences, chunk_sizes=None, seed=0):
     """Each sequence's logits at every position. They run side by side, in blocks dealt at random."""
-    free = iter(np.random.default_rng(seed).permutation(BLOCKS).tolist())
-    tables = [array("i", [next(free) for _ in range(0, len(tokens), BLOCK_SIZE)]) for tokens in sequences]
+    free = iter(np.random.default_rng(seed).permutation(BLOCKS * len(model.cache_windows)).tolist())
+    tables = [
+        [array("i", [next(free) for _ in range(0, len(tokens), BLOCK_SIZE)]) for _ in model.cache_windows]
+        for tokens in sequences
+    ]
     results = [
         np.full((len(tokens), model.architecture.vocab_size), np.nan, np.float32) for tokens in sequences
     ]
@@ -37,7 +48,7 @@ def logits_of(model, sequences, chunk_sizes=None, seed=0):
                 readouts = [
                     Readout(position, token=0, logits=rows[position]) for position in range(start, end)
                 ]
-                chunks.append(Chunk(array("i", tokens), start, end, table, readouts))
+                chunks.append(Chunk(array("i", tokens), start, end, in_window(model, table, start), readouts))
         if chunks:
             model.run(chunks)
     assert all(np.isfinite(rows).all() for rows in results)

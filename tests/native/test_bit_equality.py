@@ -8,7 +8,7 @@ import pytest
 
 from cism_core.host.machine import kernels
 from cism_core.spec.chunks import Chunk, Readout
-from tests.native.steps import BLOCKS, load, logits_of, random_tokens
+from tests.native.steps import load, logits_of, random_tokens
 from tests.tiny import TINY_MODELS
 
 SETTINGS = [
@@ -78,8 +78,7 @@ def test_stale_entries_in_the_pool_reach_no_sum(tiny_model, precision):
     model = load(tiny_model("mistral"), precision=precision)
     tokens = random_tokens(300)
     (expected,) = logits_of(model, [tokens])
-    all_nan = np.full(BLOCKS * (16 * model.kv_bytes_per_token + 64), 0xFF, np.uint8)
-    model._transformer.set_pool(all_nan)
+    model.kv_memory.rows.fill(0xFF)  # NaN at every precision
     assert_same_bits(logits_of(model, [tokens], [5])[0], expected)
 
 
@@ -92,8 +91,8 @@ def test_a_chunk_may_read_blocks_that_an_earlier_chunk_of_its_step_fills(tiny_ll
     ids = array("i", tokens)
     model.run(
         [
-            Chunk(ids, 0, 35, array("i", [0, 1, 2])),
-            Chunk(ids, 32, 40, array("i", [0, 1, 3]), [Readout(39, logits=found)]),
+            Chunk(ids, 0, 35, [array("i", [0, 1, 2])]),
+            Chunk(ids, 32, 40, [array("i", [0, 1, 3])], [Readout(39, logits=found)]),
         ]
     )
     assert_same_bits(found, expected[-1])

@@ -34,7 +34,7 @@ def test_weights_that_are_not_just_the_declared_ones_are_refused(tiny_llama, cha
     tensors = change(Weights(plan_packing(architecture, "fp32")).tensors)
     settings = {"token_count": 9, "kernel": "portable", "threads": 1}
     with pytest.raises(ValueError, match=message):
-        Transformer(architecture, tensors, **settings, quantise_activations=False, half_kv=False)
+        Transformer(architecture, tensors, **settings, quantise_activations=False, kv_precision="fp32")
 
 
 def test_each_layer_may_have_sizes_of_its_own(tiny_llama):

@@ -30,7 +30,7 @@ def history(model):
 
 
 def draw(model, tokens, samplers, **readout):
-    ids, table, last = array("i", tokens), array("i", [0]), len(tokens) - 1
+    ids, table, last = array("i", tokens), [array("i", [0])], len(tokens) - 1
     model.run([Chunk(ids, 0, last, table)])
     chunks = [Chunk(ids, last, last + 1, table, [Readout(last, **readout)], sampler) for sampler in samplers]
     return [reading for (reading,) in model.run(chunks)]
@@ -150,8 +150,10 @@ def test_no_token_is_chosen_when_all_are_ruled_out(model, history):
         ({"tokens": array("h", [1] * 9)}, "of type 'i'"),
         ({"start": 3}, "context"),
         ({"end": 5000}, "context"),
-        ({"block_table": array("i", [512])}, "block 512"),
-        ({"block_table": array("i")}, "at least 1 items"),
+        ({"block_tables": [array("i", [512])]}, "block 512"),
+        ({"block_tables": [array("i", [-1])]}, "block -1"),
+        ({"block_tables": []}, "a block table for each"),
+        ({"block_tables": [array("i")]}, "at least 1 items"),
         ({"readouts": [Readout(3)]}, "inside"),
         ({"readouts": [Readout(2), Readout(1)]}, "rising"),
         ({"readouts": [Readout(2, token=526)]}, "token id 526"),
@@ -164,6 +166,6 @@ def test_no_token_is_chosen_when_all_are_ruled_out(model, history):
     ],
 )
 def test_nothing_unchecked_reaches_a_kernel(model, changes, message):
-    good = Chunk(array("i", random_tokens(3)), 0, 3, array("i", [0]), [Readout(2)])
+    good = Chunk(array("i", random_tokens(3)), 0, 3, [array("i", [0])], [Readout(2)])
     with pytest.raises(ValueError, match=message):
         model.run([good, replace(good, **changes)])

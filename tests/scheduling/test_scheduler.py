@@ -12,7 +12,7 @@ from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Scheduler
 from cism_core.scheduling.sequence import SequenceState
-from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK
 
 
 class Counting(SequenceState):
@@ -26,17 +26,19 @@ class Counting(SequenceState):
     def cells(self, end):
         return list(itertools.accumulate(self.tokens[:end], lambda *pair: hash(pair), initial=self.salt))[1:]
 
-    def address(self, position):
-        return self.lease.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
+    def address(self, group, position):
+        block = self.lease.block_tables[group][position // BLOCK_SIZE]
+        assert block != NO_BLOCK
+        return block, position % BLOCK_SIZE
 
 
 class World:
-    def __init__(self, blocks=1000, seconds_per_token=1e-6, **limits):
+    def __init__(self, blocks=1000, seconds_per_token=1e-6, windows=(None,), **limits):
         self.limits = Limits(
             **{"max_batch": 8, "max_batch_tokens": 1024, "prefill_chunk_tokens": 512} | limits
         )
-        cache = CacheManager(blocks)
-        self.pool = cache.pool
+        self.cache = cache = CacheManager(blocks, windows, self.limits.step_tokens)
+        self.pool, self.windows = cache.pool, windows
         self.scheduler = Scheduler(cache, self.limits, Pacer(seconds_per_token, crossover=1000))
         self.now, self.kv, self.ended, self.tokens_computed = 0.0, {}, [], 0
 
@@ -57,12 +59,10 @@ class World:
         assert len(slots) <= self.limits.max_batch
         assert sum(slot.end - slot.start + slot.room for slot in slots) <= self.limits.max_batch_tokens
         assert all(0 < slot.end - slot.start <= self.limits.prefill_chunk_tokens for slot in slots)
-        holders = Counter(
-            block for sequence in self.scheduler.running for block in sequence.lease.block_table
-        )
+        holders = Counter(block for sequence in self.scheduler.running for block in sequence.lease.blocks())
         for slot in slots:
-            written = slot.sequence.lease.block_table[slot.start // BLOCK_SIZE :]
-            assert all(holders[block] == 1 for block in written)
+            for table in slot.sequence.lease.block_tables:
+                assert all(holders[block] == 1 for block in table[slot.start // BLOCK_SIZE :])
         for slot in slots:
             self._compute(slot)
         self.check_blocks()
@@ -74,9 +74,12 @@ class World:
             end += min(slot.room // 2, sequence.limit - end - 1)
             sequence.tokens.extend(range(len(sequence.tokens), end + 1))
         cells = sequence.cells(end)
-        assert [self.kv[sequence.address(position)] for position in range(slot.start)] == cells[: slot.start]
-        for position in range(slot.start, slot.end + slot.room):
-            self.kv[sequence.address(position)] = cells[position] if position < end else None
+        for group, window in enumerate(self.windows):
+            for position in range(max(0, slot.start + 1 - window) if window else 0, slot.start):
+                assert self.kv[sequence.address(group, position)] == (group, cells[position])
+            for position in range(slot.start, slot.end + slot.room):
+                cell = (group, cells[position]) if position < end else None
+                self.kv[sequence.address(group, position)] = cell
         self.tokens_computed += end - slot.start
         self.scheduler.advance(sequence, end)
         sequence.reusable = len(sequence.tokens) - 1
@@ -84,10 +87,16 @@ class World:
             self.end(sequence, "done")
 
     def check_blocks(self):
-        held = {block for sequence in self.scheduler.running for block in sequence.lease.block_table}
+        held = {block for sequence in self.scheduler.running for block in sequence.lease.blocks()}
         assert self.pool.used == len(held)
         assert self.pool.used + self.pool.available == self.pool.size
-        assert not any(sequence.lease.block_table for sequence in self.scheduler.waiting)
+        assert not any(sequence.lease.block_tables for sequence in self.scheduler.waiting)
+        for lease in (sequence.lease for sequence in self.scheduler.running):
+            for window, table in zip(self.windows, lease.block_tables, strict=True):
+                passed = max(0, lease.computed + 1 - window) // BLOCK_SIZE if window else 0
+                assert passed - 1 <= table.count(NO_BLOCK) <= passed
+        occupancy = self.cache.occupancy()
+        assert bool(held) <= occupancy.used <= occupancy.total - occupancy.cached
 
     def drain(self):
         while self.scheduler.running or self.scheduler.waiting:
@@ -99,12 +108,16 @@ def prompt(length, first=0):
     return range(first, first + length)
 
 
-def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_block():
+@pytest.mark.parametrize(
+    ("windows", "seeds"), [((None,), 60), ((20,), 25), ((None, 17, 17), 25), ((1, None, 33), 25)], ids=str
+)
+def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_block(windows, seeds):
     seen = Counter()
-    for seed in range(60):
+    for seed in range(seeds):
         rng = random.Random(seed)
         world = World(
-            blocks=rng.randint(7, 20),
+            blocks=rng.randint(7, 20 if windows == (None,) else 10),
+            windows=windows,
             max_batch=rng.randint(1, 6),
             max_batch_tokens=rng.choice([3, 24, 200]),
             prefill_chunk_tokens=rng.choice([5, 16, 200]),
@@ -127,6 +140,62 @@ def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_bloc
         seen.update(reason for _, reason in world.ended)
         seen.update(preempted=sum(len(s.preempted) for s in added), hit=world.scheduler.prefix_hits)
     assert min(seen[event] for event in ("done", "abort", "preempted", "hit")) > 50
+
+
+GEMMA = (32, 32, 32, 32, 32, None)
+
+
+@pytest.mark.parametrize("windows", [GEMMA, (32,), (40, 100)], ids=str)
+@pytest.mark.parametrize("blocks", range(2, 12))
+def test_the_longest_sequences_take_turns_in_the_pool_without_ever_stopping_themselves(windows, blocks):
+    world = World(blocks, windows=windows, prefill_chunk_tokens=24)
+    longest = world.cache.longest_sequence(400)
+    assert longest >= blocks * BLOCK_SIZE
+    lengths = [longest - 1, 1, longest // 2]
+    added = [world.add(prompt(length, 7 * length), wanted=longest - length) for length in lengths]
+    assert Counter(world.drain()) == Counter(added)
+    assert not added[0].preempted
+
+
+def test_what_windows_free_serves_other_groups_and_other_sequences():
+    world = World(blocks=30, windows=GEMMA, prefill_chunk_tokens=32)
+    assert world.cache.longest_sequence(10_000) == (6 * 30 - 5 * 5) * BLOCK_SIZE
+    added = [world.add(prompt(480, 1000 * number), wanted=20) for number in range(3)]  # each is 30 blocks
+    assert len(world.step()) == 3
+    assert world.drain() == added
+    assert not any(sequence.preempted for sequence in added)
+
+
+def test_a_hit_is_the_longest_prefix_whose_windows_are_all_still_cached():
+    world = World(windows=(None, 32, 48))
+    first = world.add(prompt(200))
+    world.drain()
+
+    def hit(length):
+        return world.cache.match(first.lease, length).length // BLOCK_SIZE
+
+    assert [hit(200), hit(100), hit(15)] == [12, 6, 0]
+    for group, index, expected in [(1, 9, 12), (2, 10, 9), (2, 6, 6), (1, 0, 6), (0, 2, 0)]:
+        world.pool.forget(first.lease.keys[index] + world.cache.groups[group].tag)
+        assert hit(200) == expected
+
+
+def test_a_long_prompt_reuses_the_blocks_that_it_has_passed_and_spares_the_cache():
+    world = World(blocks=40, windows=(32,), prefill_chunk_tokens=32)
+    for tokens in (prompt(33), prompt(2000, 500), prompt(33)):
+        last = world.add(tokens)
+        world.drain()
+    assert last.cached_tokens == 32
+    assert len({block for block, _ in world.kv}) <= 20
+
+
+def test_a_sequence_that_is_not_to_be_kept_leaves_none_of_its_passed_blocks():
+    world = World(windows=GEMMA)
+    sequence = world.add(prompt(200), wanted=9)
+    world.step()
+    assert world.pool.cached == 5 * 10
+    world.end(sequence, "abort", keep=False)
+    assert world.pool.cached == 0
 
 
 def test_a_later_prompt_reuses_an_earlier_prompt_and_its_output():

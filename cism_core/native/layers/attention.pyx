@@ -3,11 +3,11 @@
 from libc.math cimport cos, sin
 from libc.string cimport memcpy, memset
 
-from cism_core.native.kernels cimport LANES, UNIT, round_up
+from cism_core.native.kernels cimport UNIT, round_up
 from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
 from cism_core.native.paged_attention cimport (
-    PagedAttention, Token, attend, attention_scratch, prepare_attention, query_of, schedule_queries, store_kv,
-    token_bytes,
+    LayerCache, PagedAttention, Token, attend, attention_scratch, prepare_attention, query_of,
+    schedule_queries, store_kv,
 )
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
@@ -31,11 +31,10 @@ cdef struct AttentionLayer:
     Norm key_norm
     Matrix output
     float scale
-    int window  # or 0
     const Rotation *rotation  # or NULL
     bint finds_turns  # it is the first layer with this rotation
     PagedAttention *paged  # shared by the layers that have the same heads
-    size_t kv_offset  # of its keys and values, in a block
+    LayerCache cache
 
     float *projected  # (tokens, queries + keys + values)
     size_t projected_stride
@@ -59,7 +58,6 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     layer.key_norm = builder.norm("key_norm")
     layer.output = builder.matrix("output")
     layer.scale = kind.scale
-    layer.window = kind.window or 0
     if kind.rope is not None:
         if 2 * len(kind.rope.frequencies) > kind.head_size:
             raise ValueError("the rotation is wider than a head")
@@ -74,9 +72,10 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
                           workspace.slice_tokens)
         builder.reserve_scratch(max(attention_scratch(layer.paged), <size_t>2 * layer.paged.width))
         sublayer.plan = plan_attention
-    layer.kv_offset = builder.kv_offset
+    cache_group, offset = builder.cache_places[0]
+    layer.cache = LayerCache(cache_group, offset, kind.window or 0)
     if not isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
-        builder.kv_offset += LANES * token_bytes(kind.cache, workspace.kv_pool.half)
+        del builder.cache_places[0]
 
     layer.projected_stride = round_up(queries, UNIT) + 2 * round_up(keys, UNIT) + ROW_GAP
     layer.projected = builder.rows("projected", layer.projected_stride)
@@ -122,8 +121,8 @@ cdef void run_attention(const Sublayer *sublayer, Frame *frame) noexcept nogil:
     parallel_for(frame.worker, frame.count * layer.paged.kv_heads, rotate_and_store, &call)
     end_stage(frame, ROTATE)
 
-    attend(frame.worker, layer.paged, layer.kv_offset, layer.window, workspace.scratch,
-           workspace.scratch_stride, layer.attended.floats, layer.attended.stride)
+    attend(frame.worker, layer.paged, &layer.cache, workspace.scratch, workspace.scratch_stride,
+           layer.attended.floats, layer.attended.stride)
     parallel_for(frame.worker, frame.count, finish_attended, &call)
     observe(frame, layer.attended_site, &layer.attended, frame.count)
     end_stage(frame, ATTEND)
@@ -167,7 +166,7 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
         memset(key, 0, 2 * width * sizeof(float))
     rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, key)
     memcpy(value, values + kv_head * size, size * sizeof(float))
-    store_kv(layer.paged, layer.kv_offset, kv_head, frame.tokens + token, key, value)
+    store_kv(layer.paged, &layer.cache, kv_head, frame.tokens + token, key, value)
 
 
 cdef void rotate_head(const Workspace *workspace, const AttentionLayer *layer, const Norm *norm, int token,
