@@ -57,7 +57,8 @@ class Encoder:
     def encode(self, text: str, framed: bool = False) -> NDArray[np.uint32]:
         """The ids of a text, found without the GIL. `framed` adds what the model wants around a text."""
         if _COMPILES:
-            return np.from_dlpack(self._tokenizer.encode(text, add_special_tokens=framed).ids_dlpack)
+            ids = self._tokenizer.encode(text, add_special_tokens=framed).ids_dlpack
+            return np.asarray(np.from_dlpack(ids), np.uint32)
         (encoding,) = self._tokenizer.encode_batch_fast(
             [text], add_special_tokens=framed
         )  # `encode` holds it

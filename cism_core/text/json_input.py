@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -75,7 +75,7 @@ def _decode(data: bytes, shape: type[T]) -> T:
     return msgspec.json.decode(mended, type=shape)
 
 
-_type_info = cache(inspect.type_info)
+_type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 
 def _with_integers(values: Iterable[Any], expected: inspect.Type) -> list[Any]:

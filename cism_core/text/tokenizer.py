@@ -109,7 +109,7 @@ class Tokenizer:
         """Text in which `Markers.disarm` has hidden the markers that are to stay text."""
         check_cancel(cancel)
         if len(text) <= PIECE_LENGTH:
-            return self._encode_piece(text, cancel).tolist()
+            return list(self._encode_piece(text, cancel).tolist())
         ids: list[int] = []
         shared = np.arange(self.token_count).astype(object)  # else each of millions would be its own object
         for piece in self._encode_pieces(text, cancel):
@@ -120,7 +120,7 @@ class Tokenizer:
     def encode_continuation(self, text: str) -> list[int]:
         """Text from the middle of a reply: no BOS, no added space, and no special tokens."""
         lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
-        return self._encode_after(lead, self._special_markers.disarm(text), None).tolist()
+        return list(self._encode_after(lead, self._special_markers.disarm(text), None).tolist())
 
     def token_bytes(self, token: int) -> bytes:
         """A special token gives its name, and an id with no token gives nothing."""

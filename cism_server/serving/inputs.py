@@ -1,12 +1,29 @@
 """What a reply is asked for, whichever route it came through: prompts to continue, or a conversation."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
-from cism_core import Engine, Request, SamplingParams, ToolChoice
+from cism_core import Engine, Request, RequestError, SamplingParams, ToolChoice, content_text
+
+
+class Translation(msgspec.Struct, frozen=True):
+    """What a route did to a request's fields, of which its client must be told."""
+
+    warnings: tuple[str, ...] = ()  # what it skipped
+    field_names: Mapping[str, str] = {}  # from the library's name for a field to the one that the client used
+
+    @contextmanager
+    def naming_fields(self) -> Iterator[None]:
+        """Has the library's refusals blame the field that the client sent."""
+        try:
+            yield
+        except RequestError as error:
+            error.param = self.field_names.get(error.param or "", error.param)
+            raise
 
 
 class Prompts(msgspec.Struct, frozen=True):
@@ -15,6 +32,7 @@ class Prompts(msgspec.Struct, frozen=True):
     prompts: Sequence[str | list[int]]
     params: SamplingParams
     seed_step: int = 0  # what each prompt adds to the seed of the one before
+    translation: Translation = Translation()
 
     @property
     def compiles(self) -> bool:
@@ -23,10 +41,11 @@ class Prompts(msgspec.Struct, frozen=True):
 
     def prepare(self, engine: Engine, cancel: threading.Event) -> list[Request]:
         """A request for each prompt. Slow: give it to `Job.prepare`."""
-        return [
-            engine.prepare(prompt, self.params.for_prompt(index * self.seed_step), cancel=cancel)
-            for index, prompt in enumerate(self.prompts)
-        ]
+        with self.translation.naming_fields():
+            return [
+                engine.prepare(prompt, self.params.for_prompt(index * self.seed_step), cancel=cancel)
+                for index, prompt in enumerate(self.prompts)
+            ]
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -37,7 +56,8 @@ class Conversation(msgspec.Struct, frozen=True):
     tools: list[dict[str, Any]]
     tool_choice: ToolChoice
     parallel_calls: bool
-    variables: dict[str, Any]
+    variables: dict[str, Any]  # for the template; `continue_final_message` and its kin too
+    translation: Translation = Translation()
 
     @property
     def compiles(self) -> bool:
@@ -46,16 +66,26 @@ class Conversation(msgspec.Struct, frozen=True):
 
     def prepare(self, engine: Engine, cancel: threading.Event) -> list[Request]:
         """The one request for the next turn. Slow: give it to `Job.prepare`."""
-        request = engine.prepare_chat(
-            self.messages,
-            self.params,
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_calls,
-            variables=self.variables,
-            cancel=cancel,
-        )
+        with self.translation.naming_fields():
+            request = engine.prepare_chat(
+                self.messages,
+                self.params,
+                tools=self.tools,
+                tool_choice=self.tool_choice,
+                parallel_tool_calls=self.parallel_calls,
+                variables=self.variables,
+                cancel=cancel,
+            )
         return [request]
+
+    def followed_by(self, answer: dict[str, Any], *later: dict[str, Any]) -> "Conversation":
+        """The conversation once it has been answered. An answer that continued a message joins it."""
+        messages, variables = list(self.messages), dict(self.variables)
+        variables.pop("add_generation_prompt", None)
+        if variables.pop("continue_final_message", False) and messages[-1]["role"] == answer["role"]:
+            begun = content_text(messages.pop().get("content"), "messages")
+            answer = answer | {"content": begun + answer["content"]}
+        return msgspec.structs.replace(self, messages=[*messages, answer, *later], variables=variables)
 
 
 ReplyInput = Prompts | Conversation

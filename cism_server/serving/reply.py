@@ -58,6 +58,12 @@ class Reply:
         return [call for rounds in self._rounds.values() for call in rounds.calls]
 
     @property
+    def warnings(self) -> list[str]:
+        """What was relaxed or skipped to serve the request, each thing once."""
+        prepared = (warning for request in self.job.requests for warning in request.warnings)
+        return list(dict.fromkeys([*self._source.translation.warnings, *prepared]))
+
+    @property
     def reasoning_tokens(self) -> int:
         """The tokens of thought, over all choices."""
         return sum(choice.reasoning_tokens for choice in self.choices)

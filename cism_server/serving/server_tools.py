@@ -77,8 +77,7 @@ class ToolRounds:
             return None
         least = max(0, params.min_tokens - len(turn.token_ids))
         self._conversation = msgspec.structs.replace(
-            self._conversation,
-            messages=[*self._conversation.messages, *_exchange(turn, calls)],
+            self._conversation.followed_by(*_exchange(turn, calls)),
             params=msgspec.structs.replace(params, n=1, max_tokens=left, min_tokens=least),
             tool_choice="auto",
         )

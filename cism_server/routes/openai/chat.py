@@ -8,10 +8,11 @@ from aiohttp import web
 from msgspec import UNSET, UnsetType
 
 from cism_core import Content, Reasoning
-from cism_server.http.body import read_body
+from cism_server.http.body import read_body, translate
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.envelope import Envelope, EnvelopeWriter
 from cism_server.routes.openai.fields import GenerationRequest, refuse
+from cism_server.routes.openai.foreign_fields import skipped
 from cism_server.routes.openai.logprobs import ScoredToken, TopCount, scored_tokens
 from cism_server.routes.openai.messages import (
     Messages,
@@ -42,6 +43,12 @@ class ChatRequest(GenerationRequest, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+    # Read only to be reported.
+    add_special_tokens: Any = False  # a template writes its own
+    echo: Any = None
     # Read only to be refused.
     modalities: list[str] | None = None
     audio: Any = None
@@ -59,12 +66,20 @@ class ChatRequest(GenerationRequest, kw_only=True):
         )
         if self.top_logprobs and not self.logprobs:
             raise ApiError("invalid_parameter", "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        variables = template_variables(
+            self.chat_template_kwargs,
+            self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
+            documents=self.documents,
+        )
         return Conversation(
             plain_messages(self.messages),
             self.params(logprobs=(self.top_logprobs or 0) if self.logprobs else None),
             *choose_tools(self.tools, self.tool_choice),
             parallel_calls=self.parallel_tool_calls is not False,
-            variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
+            variables=variables,
+            translation=self.translation(*([skipped("echo")] if self.echo else [])),
         )
 
 
@@ -175,8 +190,10 @@ class ChatWriter(EnvelopeWriter):
             fields.token_ids = delta.token_ids
 
     def _add_prompt(self, envelope: Envelope[Any]) -> Envelope[Any]:
+        request = self.reply.requests[0]
+        envelope.prompt_logprobs = self.prompt_logprobs(request)
         if self.with_token_ids:
-            envelope.prompt_token_ids = self.reply.choices[0].request.prompt
+            envelope.prompt_token_ids = request.prompt
         return envelope
 
 
@@ -207,7 +224,7 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, ChatRequest)
     return await send_reply(
         request,
-        body.conversation(),
+        await translate(request, body.conversation),
         partial(ChatWriter, body),
         model=body.model,
         streamed=bool(body.stream),
@@ -220,4 +237,4 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
 async def render_chat(request: web.Request) -> web.Response:
     """The token ids of a chat request's prompt, for routers."""
     body = await read_body(request, ChatRequest)
-    return await render(request, body.conversation(), body.model)
+    return await render(request, await translate(request, body.conversation), body.model)

@@ -8,18 +8,18 @@ from aiohttp import web
 from msgspec import UNSET, UnsetType
 
 from cism_core import Content, Request
-from cism_server.http.body import read_body
+from cism_server.http.body import read_body, translate
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.envelope import Envelope, EnvelopeWriter
 from cism_server.routes.openai.fields import GenerationRequest, refuse
-from cism_server.routes.openai.logprobs import CompletionLogprobs, CompletionScorer, TopCount
+from cism_server.routes.openai.logprobs import CompletionLogprobs, CompletionScorer, PromptScores, TopCount
 from cism_server.routes.openai.render import Rendered, render
 from cism_server.routes.replies import send_reply
 from cism_server.serving.choice import ChoiceEnding, Delta, ReplyChoice, text_of
 from cism_server.serving.errors import ApiError
 from cism_server.serving.inputs import Prompts
 from cism_server.serving.reply import Reply
-from cism_server.serving.sizes import TOKEN_ID_BYTES
+from cism_server.serving.sizes import TOKEN_ID_BYTES, prompt_scores_size
 
 DEFAULT_MAX_TOKENS = 128
 MAX_SEQUENCES = 256  # prompts times `n`
@@ -45,7 +45,7 @@ class _TextRequest(GenerationRequest, kw_only=True):
             raise ApiError("invalid_parameter", message, field)
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise ApiError("invalid_prompt", f"`{field}` mixes token ids with whole prompts.", field)
-        return Prompts(prompts, params, seed_step)
+        return Prompts(prompts, params, seed_step, self.translation())
 
 
 class CompletionRequest(_TextRequest, kw_only=True):
@@ -75,6 +75,7 @@ class CompletionChoice(msgspec.Struct):
     stop_reason: str | int | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptScores | UnsetType = UNSET
 
 
 class Completion(Envelope[CompletionChoice], tag="text_completion"):
@@ -105,6 +106,8 @@ class CompletionWriter(EnvelopeWriter):
     def __init__(self, body: _TextRequest, prompts: list[str | list[int]], reply: Reply) -> None:
         super().__init__(body, reply)
         self._echo = bool(body.echo)
+        self._top_count = body.logprobs or 0
+        self._scores_twice = self._echo and None not in (body.logprobs, body.prompt_logprobs)
         self._scorers: dict[ReplyChoice, CompletionScorer] = {}
         shown = self._echo or body.logprobs is not None  # offsets count from the start of the prompt
         self._prompt_texts = [
@@ -117,7 +120,8 @@ class CompletionWriter(EnvelopeWriter):
         requests = self.reply.requests
         text = sum(len(msgspec.json.encode(text)) for text in self._prompt_texts) if self._echo else 0
         ids = sum(len(request.prompt) for request in requests) if self.with_token_ids else 0
-        return (text + ids * TOKEN_ID_BYTES) * requests[0].params.n
+        scores = sum(map(prompt_scores_size, requests)) if self._scores_twice else 0
+        return super().echoed_bytes() + scores + (text + ids * TOKEN_ID_BYTES) * requests[0].params.n
 
     def whole_choice(self, delta: Delta) -> CompletionChoice:
         choice = delta.choice
@@ -127,6 +131,8 @@ class CompletionWriter(EnvelopeWriter):
         part = CompletionChoice(
             choice.index, text, self._logprobs(delta), choice.finish_reason, choice.stop_reason
         )
+        if delta.first:
+            part.prompt_logprobs = self.prompt_logprobs(choice.request)
         if self.with_token_ids:
             part.token_ids = delta.token_ids
             part.prompt_token_ids = choice.request.prompt if delta.first else UNSET
@@ -140,7 +146,9 @@ class CompletionWriter(EnvelopeWriter):
             return None
         choice, logprobs = delta.choice, CompletionLogprobs()
         if delta.first:
-            self._scorers[choice] = CompletionScorer(self.reply.tokenizer, self._prompt_text(choice))
+            self._scorers[choice] = CompletionScorer(
+                self.reply.tokenizer, self._prompt_text(choice), self._top_count
+            )
             if self._echo:
                 self._scorers[choice].add_prompt(
                     logprobs, choice.request.prompt, choice.request.prompt_logprobs
@@ -173,7 +181,8 @@ async def completions(request: web.Request) -> web.StreamResponse:
     """Continue one prompt or several."""
     body = await read_body(request, CompletionRequest)
     prompts = body.prompts()
-    source, writer = body.source(prompts, "prompt"), partial(CompletionWriter, body, prompts)
+    source = await translate(request, partial(body.source, prompts, "prompt"))
+    writer = partial(CompletionWriter, body, prompts)
     return await send_reply(
         request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="cmpl-"
     )
@@ -184,7 +193,8 @@ async def completions(request: web.Request) -> web.StreamResponse:
 async def render_completions(request: web.Request) -> web.Response:
     """The token ids of each prompt of a completion request, for routers."""
     body = await read_body(request, CompletionRequest)
-    return await render(request, body.source(body.prompts(), "prompt"), body.model)
+    source = await translate(request, partial(body.source, body.prompts(), "prompt"))
+    return await render(request, source, body.model)
 
 
 @routes.post("/v1/batch")
@@ -192,10 +202,8 @@ async def render_completions(request: web.Request) -> web.Response:
 async def batch(request: web.Request) -> web.StreamResponse:
     """Continue many prompts. Prompt i is sampled with `seed + i`."""
     body = await read_body(request, BatchRequest)
-    source, writer = (
-        body.source(body.prompts, "prompts", seed_step=1),
-        partial(BatchWriter, body, body.prompts),
-    )
+    source = await translate(request, partial(body.source, body.prompts, "prompts", seed_step=1))
+    writer = partial(BatchWriter, body, body.prompts)
     return await send_reply(
         request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="batch-"
     )

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from cism_core import Timings
+from cism_core import Request, Timings
 from cism_server.http.delivery import event
 from cism_server.http.errors import error_reply
 from cism_server.routes.openai.fields import GenerationRequest
+from cism_server.routes.openai.logprobs import RANK_BYTES, PromptScores, prompt_scores
 from cism_server.routes.replies import ReplyWriter
 from cism_server.serving.choice import Delta
 from cism_server.serving.errors import ApiError
@@ -63,6 +64,8 @@ class Envelope(msgspec.Struct, Generic[C], tag_field="object"):
     usage: CompletionUsage | UnsetType | None = UNSET
     timings: Timings | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptScores | UnsetType = UNSET
+    cism_warnings: list[str] | UnsetType = UNSET
     cism_tool_calls: list[ServerCall] | UnsetType = UNSET
     cism_completion_tokens: int | UnsetType = UNSET
     cism_tokens_per_second: float | UnsetType = UNSET
@@ -94,6 +97,19 @@ class EnvelopeWriter(ReplyWriter):
         self.reply = reply
         self.with_token_ids = bool(body.return_token_ids)
         self._with_usage = body.include_usage
+        self._prompt_logprobs = body.prompt_logprobs
+
+    def echoed_bytes(self) -> int:
+        if self._prompt_logprobs is None:
+            return 0
+        tokens = sum(len(request.prompt) * request.params.n for request in self.reply.requests)
+        return tokens * (self._prompt_logprobs + 1) * RANK_BYTES
+
+    def prompt_logprobs(self, request: Request) -> PromptScores | UnsetType:
+        """The scores of a request's prompt, if the field `prompt_logprobs` asked for them."""
+        if self._prompt_logprobs is None:
+            return UNSET
+        return prompt_scores(request, self._prompt_logprobs, self.reply.tokenizer)
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> object:
@@ -110,6 +126,7 @@ class EnvelopeWriter(ReplyWriter):
         ]
         envelope = self._wrap(self.reply_type, choices)
         envelope.usage = usage_of(self.reply)
+        envelope.cism_warnings = self.reply.warnings or UNSET
         return self._conclude(envelope)
 
     def chunk(self, *choices: object) -> Envelope[Any]:
@@ -124,6 +141,8 @@ class EnvelopeWriter(ReplyWriter):
         chunks = self.chunks(delta)
         if self.reply.finished:
             self._conclude(chunks[-1])
+            if not self._with_usage:
+                chunks[-1].cism_warnings = self.reply.warnings or UNSET
         return b"".join(map(event, chunks))
 
     def closing(self) -> bytes:
@@ -131,6 +150,7 @@ class EnvelopeWriter(ReplyWriter):
             return b""
         chunk = self.chunk()
         chunk.usage, chunk.timings = usage_of(self.reply), self.reply.job.timings
+        chunk.cism_warnings = self.reply.warnings or UNSET
         return event(chunk)
 
     def failure(self, error: ApiError) -> bytes:

@@ -1,67 +1,28 @@
 """The request fields that every generation endpoint takes, and their way into `SamplingParams`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from cism_core import Choice, Grammar, JsonSchema, Priority, Regex, SamplingParams, Structure
+from cism_core import Priority, SamplingParams
+from cism_server.routes.openai.logprobs import TopCount
+from cism_server.routes.openai.structures import StructureFields
 from cism_server.serving.errors import ApiError, unsupported
+from cism_server.serving.inputs import Translation
 
 UNLIMITED = -1  # as a token limit, the same as none
+
+N = TypeVar("N", int, float)
+
+_UNLIMITED_PREDICTIONS = (UNLIMITED, -2)  # to llama.cpp, -2 is until the context is full
+_STRUCTURE_PARAMS = ("response_format", "structured_outputs")  # which the library blames for a structure
 
 # These go to `SamplingParams` as they are. It checks their ranges.
 _PLAIN = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("presence_penalty", "frequency_penalty"),
     *("min_tokens", "ignore_eos", "stop_token_ids", "truncate_prompt_tokens", "spec_k", "cache_salt"),
 )
-_ANY_OBJECT = JsonSchema({"type": "object"})
-
-
-class SchemaDeclaration(msgspec.Struct):
-    """The schema that a response format names."""
-
-    schema: dict[str, Any] | None = None
-
-
-class ResponseFormat(msgspec.Struct):
-    """OpenAI's way to ask for JSON."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: SchemaDeclaration | None = None
-
-    def structure(self) -> Structure | None:
-        """What the output is held to, if anything."""
-        if self.type != "json_schema":
-            return _ANY_OBJECT if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.schema is None:
-            raise ApiError(
-                "invalid_parameter", "A `json_schema` format needs its `schema`.", "response_format"
-            )
-        return JsonSchema(self.json_schema.schema)
-
-
-class StructuredOutputs(msgspec.Struct):
-    """vLLM's way to ask for a structure."""
-
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json: dict[str, Any] | None = None
-
-    def structure(self) -> Structure:
-        """The one structure that is set."""
-        given: list[Structure | None] = [
-            None if self.regex is None else Regex(self.regex),
-            None if self.choice is None else Choice(self.choice),
-            None if self.grammar is None else Grammar(self.grammar),
-            None if self.json is None else JsonSchema(self.json),
-        ]
-        structures = [structure for structure in given if structure is not None]
-        if len(structures) != 1:
-            message = "`structured_outputs` takes exactly one of `regex`, `choice`, `grammar` and `json`."
-            raise ApiError("invalid_parameter", message, "structured_outputs")
-        return structures[0]
 
 
 class StreamOptions(msgspec.Struct):
@@ -70,7 +31,7 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class GenerationRequest(msgspec.Struct, kw_only=True):
+class GenerationRequest(StructureFields, kw_only=True):
     """The fields that every generating route takes."""
 
     model: str | None = None
@@ -78,6 +39,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    n_predict: int | None = None
     min_tokens: int | None = None
     n: int | None = None
     temperature: float | None = None
@@ -86,14 +48,14 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: TopCount | None = None
     truncate_prompt_tokens: int | None = None
     return_token_ids: bool | None = None
     cache_salt: str | None = None
@@ -109,33 +71,50 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
         self,
         default_limit: int | None = None,
         logprobs: int | None = None,
-        prompt_logprobs: int | None = None,
+        echo_logprobs: int | None = None,
     ) -> SamplingParams:
         """The fields as `SamplingParams`, with those that each route spells in its own way."""
-        limits = (
-            self.max_completion_tokens,
-            self.max_tokens,
-            default_limit and max(default_limit, self.min_tokens or 0),
-        )
+        limits = (self.max_completion_tokens, self.max_tokens)
+        limit = next((limit for limit in limits if limit not in (None, UNLIMITED)), None)
+        n_predict = None if self.n_predict in _UNLIMITED_PREDICTIONS else self.n_predict
+        limit = _either("max_tokens", limit, "n_predict", n_predict)
+        if limit is None and default_limit:
+            limit = max(default_limit, self.min_tokens or 0)
+        prompt_counts = [count for count in (self.prompt_logprobs, echo_logprobs) if count is not None]
         fields = msgspec.structs.asdict(self)
         given: dict[str, Any] = {name: fields[name] for name in _PLAIN} | {
-            "max_tokens": next((limit for limit in limits if limit not in (None, UNLIMITED)), None),
+            "max_tokens": limit,
+            "repetition_penalty": _either(
+                "repetition_penalty", self.repetition_penalty, "repeat_penalty", self.repeat_penalty
+            ),
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
             "priority": Priority[self.priority.upper()] if isinstance(self.priority, str) else self.priority,
-            "structure": self._structure(),
+            "structure": self.structure()[1],
             "logprobs": logprobs,
-            "prompt_logprobs": prompt_logprobs,
+            "prompt_logprobs": max(prompt_counts, default=None),
         }
-        return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+        with self.translation().naming_fields():
+            return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
-    def _structure(self) -> Structure | None:
-        structure = self.response_format.structure() if self.response_format else None
-        if self.structured_outputs is None:
-            return structure
-        if structure is not None:
-            message = "Give either a response format or `structured_outputs`, not both."
-            raise ApiError("invalid_parameter", message, "structured_outputs")
-        return self.structured_outputs.structure()
+    def translation(self, *warnings: str) -> Translation:
+        """What became of these fields on their way to the library, with a route's own `warnings`."""
+        names = {}
+        if self.n_predict is not None:
+            names["max_tokens"] = "n_predict"
+        if self.repeat_penalty is not None:
+            names["repetition_penalty"] = "repeat_penalty"
+        if (field := self.structure()[0]) not in (None, *_STRUCTURE_PARAMS):
+            names |= dict.fromkeys(_STRUCTURE_PARAMS, str(field))
+        options = self.structured_outputs.warnings() if self.structured_outputs else []
+        return Translation((*self.foreign_warnings(), *options, *warnings), names)
+
+
+def _either(name: str, value: N | None, other_name: str, other: N | None) -> N | None:
+    """The value of a field that has two names."""
+    if None not in (value, other) and value != other:
+        message = f"`{other_name}` is another name for `{name}`, and the two differ. Give only one."
+        raise ApiError("invalid_parameter", message, other_name)
+    return other if value is None else value
 
 
 def refuse(advice: str = "", **features: object) -> None:

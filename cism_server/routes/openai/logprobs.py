@@ -6,9 +6,10 @@ from typing import Annotated
 
 import msgspec
 
-from cism_core import MAX_TOP_LOGPROBS, Tokenizer, TokenLogprob
+from cism_core import MAX_TOP_LOGPROBS, Request, Tokenizer, TokenLogprob
 
 FLOOR = -9999.0  # JSON has no infinity
+RANK_BYTES = 16  # by which a score in `prompt_logprobs` is longer than the others
 
 TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -36,6 +37,30 @@ class CompletionLogprobs(msgspec.Struct):
     text_offset: list[int] = []
 
 
+class RankedToken(msgspec.Struct, gc=False):
+    """A token's score at one position of the prompt, as vLLM gives it."""
+
+    logprob: float
+    rank: int | None  # from 1; None for the prompt's own token if it is not among the likeliest
+    decoded_token: str
+
+
+PromptScores = Sequence[dict[int, RankedToken] | None]
+
+
+def prompt_scores(request: Request, count: int, tokenizer: Tokenizer) -> PromptScores:
+    """For each token of the prompt but the first: itself, and the `count` likeliest there."""
+
+    def position(score: TokenLogprob) -> dict[int, RankedToken]:
+        ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}
+        return {
+            token: RankedToken(max(logprob, FLOOR), ranks.get(token), _spell(tokenizer.token_bytes(token)))
+            for token, logprob in ((score.token, score.logprob), *score.top[:count])
+        }
+
+    return [None if score is None else position(score) for score in request.prompt_logprobs]
+
+
 def scored_tokens(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[ScoredToken]:
     """Scores as chat and responses give them."""
 
@@ -54,7 +79,9 @@ def scored_tokens(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[
 class CompletionScorer:
     """Writes one choice's scores piece by piece. Offsets count characters from the start of the prompt."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_text: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_text: str, count: int) -> None:
+        """`count` is how many of the likeliest tokens to give beside each."""
+        self._count = count
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._prompt_length = self._offset = len(prompt_text)
@@ -85,7 +112,7 @@ class CompletionScorer:
 
     def _leaders(self, score: TokenLogprob) -> dict[str, float]:
         leaders: dict[str, float] = {}
-        for token, logprob in (*score.top, (score.token, score.logprob)):
+        for token, logprob in (*score.top[: self._count], (score.token, score.logprob)):
             leaders.setdefault(_spell(self._tokenizer.token_bytes(token)), max(logprob, FLOOR))
         return leaders
 

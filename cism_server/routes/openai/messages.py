@@ -24,7 +24,7 @@ class CalledFunction(msgspec.Struct):
     """The function and the arguments of an earlier call."""
 
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | dict[str, Any] | list[Any] | int | float | bool | None = None
 
 
 class PastCall(msgspec.Struct):
@@ -103,10 +103,13 @@ def _choose_functions(
     return [function for function in functions if function.name in allowed], choice.allowed_tools.mode
 
 
-def template_variables(given: dict[str, Any] | None, effort: str | None) -> dict[str, Any]:
-    """A reasoning effort reaches the model through the two variables that templates know it by."""
+def template_variables(given: dict[str, Any] | None, effort: str | None, **fields: object) -> dict[str, Any]:
+    """A reasoning effort reaches the model through the two variables that templates know it by.
+
+    `fields` are variables that the request has fields for. Those that are set win.
+    """
     implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    return implied | (given or {})
+    return implied | (given or {}) | {name: value for name, value in fields.items() if value is not None}
 
 
 def plain_messages(messages: list[Message]) -> list[dict[str, Any]]:

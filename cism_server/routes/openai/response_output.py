@@ -1,6 +1,7 @@
 """`/v1/responses`: a reply as output items, and as the typed events that build them."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -11,8 +12,9 @@ from cism_server.http.delivery import event
 from cism_server.http.errors import error_reply
 from cism_server.routes.openai.envelope import DONE, CompletionDetails, Speculation, usage_of
 from cism_server.routes.openai.logprobs import ScoredToken, scored_tokens
+from cism_server.routes.openai.response_tools import Declared, InputReader
 from cism_server.routes.replies import ReplyWriter
-from cism_server.serving.choice import CallPiece, Delta, Piece
+from cism_server.serving.choice import Call, CallPiece, Delta, Piece
 from cism_server.serving.errors import ApiError
 from cism_server.serving.reply import Reply
 from cism_server.serving.server_tools import ServerCall
@@ -53,15 +55,25 @@ class ReasoningItem(_Item, tag="reasoning"):
     content: list[ReasoningText] = []
 
 
-class CallItem(_Item, tag="function_call", kw_only=True):
-    """A call for the client to run."""
-
+class _Call(_Item, kw_only=True):
     call_id: str
     name: str
+    namespace: str | UnsetType = UNSET
+
+
+class CallItem(_Call, tag="function_call", kw_only=True):
+    """A call of a function, for the client to run."""
+
     arguments: str = ""
 
 
-Item = MessageItem | ReasoningItem | CallItem
+class CustomCallItem(_Call, tag="custom_tool_call", kw_only=True):
+    """A call of a custom tool, for the client to run."""
+
+    input: str = ""
+
+
+Item = MessageItem | ReasoningItem | CallItem | CustomCallItem
 
 
 class InputDetails(msgspec.Struct):
@@ -109,6 +121,7 @@ class Response(Echo, tag_field="object", tag="response"):
     error: dict[str, str] | None = None
     store: bool = False
     timings: Timings | UnsetType = UNSET
+    cism_warnings: list[str] | UnsetType = UNSET
     cism_tool_calls: list[ServerCall] | UnsetType = UNSET
 
 
@@ -118,7 +131,9 @@ class ResponseWriter(ReplyWriter):
     stream_end = DONE
     closes_with_whole = True
 
-    def __init__(self, echo: Echo, reply: Reply) -> None:
+    def __init__(self, echo: Echo, tools: Mapping[str, Declared], reply: Reply) -> None:
+        self._tools = tools
+        self._input = InputReader()  # of the open item, if it is a custom call
         self._reply = reply
         self._response = Response(
             **msgspec.structs.asdict(echo),
@@ -164,28 +179,34 @@ class ResponseWriter(ReplyWriter):
         for piece in delta.pieces:
             item = self._item_for(piece)
             scores, self._scores = self._scores, []
-            self._texts.append(piece.text)
+            text = self._input.feed(piece.text) if isinstance(item, CustomCallItem) else piece.text
+            self._texts.append(text)
             if isinstance(item, MessageItem):
                 item.content[0].logprobs += scores
-                self._emit_about(
-                    "response.output_text.delta", content_index=0, delta=piece.text, logprobs=scores
-                )
+                self._emit_about("response.output_text.delta", content_index=0, delta=text, logprobs=scores)
             elif isinstance(item, ReasoningItem):
-                self._emit_about("response.reasoning_text.delta", content_index=0, delta=piece.text)
-            elif piece.text:
-                self._emit_about("response.function_call_arguments.delta", delta=piece.text)
+                self._emit_about("response.reasoning_text.delta", content_index=0, delta=text)
+            elif text and isinstance(item, CustomCallItem):
+                self._emit_about("response.custom_tool_call_input.delta", delta=text)
+            elif text:
+                self._emit_about("response.function_call_arguments.delta", delta=text)
 
     def _item_for(self, piece: Piece) -> Item:
         output = self._response.output
         last = output[-1] if output else None
         if isinstance(piece, CallPiece):
             if piece.opens:
-                self._open(CallItem(_new_id("fc"), call_id=piece.call.id, name=piece.call.name))
+                self._open_call(piece.call)
         elif isinstance(piece, Content) and not isinstance(last, MessageItem):
             self._open(MessageItem(_new_id("msg")))
         elif isinstance(piece, Reasoning) and not isinstance(last, ReasoningItem):
             self._open(ReasoningItem(_new_id("rs")))
         return output[-1]
+
+    def _open_call(self, call: Call) -> None:
+        tool, self._input = self._tools[call.name], InputReader()
+        kind, prefix = (CustomCallItem, "ctc") if tool.custom else (CallItem, "fc")
+        self._open(kind(_new_id(prefix), call_id=call.id, name=tool.name, namespace=tool.namespace or UNSET))
 
     def _open(self, item: Item) -> None:
         output = self._response.output
@@ -193,7 +214,7 @@ class ResponseWriter(ReplyWriter):
             self._close("completed")
         output.append(item)
         self._emit("response.output_item.added", output_index=len(output) - 1, item=item)
-        if isinstance(item, CallItem):
+        if isinstance(item, _Call):
             return
         if isinstance(item, MessageItem):
             item.content.append(OutputText())
@@ -209,6 +230,9 @@ class ResponseWriter(ReplyWriter):
         if isinstance(item, CallItem):
             item.arguments = text
             self._emit_about("response.function_call_arguments.done", name=item.name, arguments=text)
+        elif isinstance(item, CustomCallItem):
+            item.input = text
+            self._emit_about("response.custom_tool_call_input.done", input=text)
         else:
             part = item.content[0]
             part.text = text
@@ -237,6 +261,7 @@ class ResponseWriter(ReplyWriter):
             usage.completion_tokens_details,
         )
         response.timings = reply.job.timings
+        response.cism_warnings = reply.warnings or UNSET
         response.cism_tool_calls = reply.server_calls or UNSET
         self._emit(f"response.{status}", response=response)
 

@@ -1,5 +1,6 @@
 """`/v1/responses`, stateless: its request, as a conversation."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -7,76 +8,53 @@ import msgspec
 from aiohttp import web
 
 from cism_core import content_text
-from cism_server.http.body import read_body
+from cism_server.http.body import read_body, translate
 from cism_server.http.openapi import describe
-from cism_server.routes.openai.fields import GenerationRequest, ResponseFormat, SchemaDeclaration, refuse
+from cism_server.routes.openai.fields import GenerationRequest, refuse
 from cism_server.routes.openai.logprobs import TopCount
 from cism_server.routes.openai.messages import (
     MAX_MESSAGES,
-    AllowedTools,
     CalledFunction,
     ContentPart,
-    Function,
     Message,
     PastCall,
-    Tool,
     ToolMode,
-    ToolSelection,
-    choose_tools,
     plain_messages,
     template_variables,
 )
 from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter
+from cism_server.routes.openai.response_tools import (
+    CUSTOM_ARGUMENT,
+    FlatSelection,
+    FlatTool,
+    Toolset,
+    flat_name,
+)
+from cism_server.routes.openai.structures import ResponseFormat, SchemaDeclaration
 from cism_server.routes.replies import send_reply
 from cism_server.serving.errors import ApiError, unsupported
 from cism_server.serving.inputs import Conversation
+from cism_server.serving.reply import Reply
 
 routes = web.RouteTableDef()
 
+_SEARCH = "web_search_call"  # in a history that began at OpenAI; it holds none of what was found
+_SEARCHES_SKIPPED = f"Input items of type `{_SEARCH}` were skipped."
+
 
 class InputItem(msgspec.Struct):
-    """A message, a function call, a function's output or earlier reasoning."""
+    """A message, a call, a call's output or earlier reasoning."""
 
     type: str | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: Any = None
+    input: str | None = None  # of a custom tool
     output: str | list[ContentPart] | None = None
-
-
-class FlatTool(msgspec.Struct, omit_defaults=True):
-    """A tool as this route declares it, without chat's nesting."""
-
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def function(self) -> Function | None:
-        """The function that it declares, if it names one."""
-        return (
-            None if self.name is None else Function(self.name, self.description, self.parameters, self.strict)
-        )
-
-    def nested(self) -> Tool:
-        """The tool as chat declares it."""
-        return Tool(self.type, self.function())
-
-
-class FlatSelection(FlatTool):
-    """A `tool_choice` that names one tool, or several."""
-
-    mode: Literal["auto", "required"] | None = None
-    tools: list[FlatTool] | None = None
-
-    def nested(self) -> ToolSelection:
-        if self.type != "allowed_tools":
-            return ToolSelection(self.type, self.function())
-        allowed = AllowedTools(self.mode or "auto", [tool.nested() for tool in self.tools or ()])
-        return ToolSelection(allowed_tools=allowed)
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -115,6 +93,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
     top_logprobs: TopCount | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: Any = False  # read only to be reported: a template writes its own
     # Read only to be refused.
     previous_response_id: str | None = None
     conversation: Any = None
@@ -127,10 +106,14 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         if self.max_output_tokens is not None:
             self.max_completion_tokens = self.max_output_tokens
         if self.text is not None and (form := self.text.format) is not None:
-            self.response_format = ResponseFormat(form.type, SchemaDeclaration(form.schema))
+            self.response_format = ResponseFormat(form.type, SchemaDeclaration(form.schema), form.schema)
 
-    def as_conversation(self) -> Conversation:
-        """What the request asks for. Refuses what the server lacks."""
+    def translate(self) -> tuple[Conversation, Callable[[Reply], ResponseWriter]]:
+        """What the request asks for, and how its reply is written. Refuses what the server lacks."""
+        toolset = Toolset(self.tools or [])
+        return self._conversation(toolset), partial(ResponseWriter, self._echo(toolset), toolset.declared)
+
+    def _conversation(self, toolset: Toolset) -> Conversation:
         refuse(
             "It keeps no state: send the whole conversation in `input`.",
             previous_response_id=self.previous_response_id,
@@ -139,23 +122,27 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
             background=self.background,
         )
         refuse("Shorten `input`.", truncation=self.truncation == "auto")
-        refuse("Use /v1/chat/completions.", n=self.n not in (None, 1), return_token_ids=self.return_token_ids)
-        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        choice = (
-            self.tool_choice.nested() if isinstance(self.tool_choice, FlatSelection) else self.tool_choice
+        refuse(
+            "Use /v1/chat/completions.",
+            n=self.n not in (None, 1),
+            return_token_ids=self.return_token_ids,
+            prompt_logprobs=self.prompt_logprobs is not None,
         )
+        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        warnings = [_SEARCHES_SKIPPED] if any(item.type == _SEARCH for item in items) else []
         return Conversation(
-            plain_messages(self._messages()),
+            plain_messages(self._messages(items)),
             self.params(logprobs=(self.top_logprobs or 0) if scored else None),
-            *choose_tools([tool.nested() for tool in self.tools or ()], choice),
+            *toolset.choose(self.tool_choice),
             parallel_calls=self.parallel_tool_calls is not False,
             variables=template_variables(
                 self.chat_template_kwargs, self.reasoning.effort if self.reasoning else None
             ),
+            translation=self.translation(*toolset.warnings, *warnings),
         )
 
-    def echo(self) -> Echo:
-        """The fields that the response repeats."""
+    def _echo(self, toolset: Toolset) -> Echo:
         form = (self.text and self.text.format) or TextFormat("text")
         if form.type == "json_schema":
             form.name = form.name or "response"
@@ -168,14 +155,14 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
             top_p=self.top_p,
             text=TextOptions(form),
             tool_choice=self.tool_choice or "auto",
-            tools=self.tools or [],
+            tools=toolset.kept,
         )
 
-    def _messages(self) -> list[Message]:
+    def _messages(self, items: list[InputItem]) -> list[Message]:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for index, item in enumerate(items):
-            _add_item(messages, item, f"input[{index}]")
+            if item.type != _SEARCH:
+                _add_item(messages, item, f"input[{index}]")
         return messages
 
 
@@ -187,21 +174,37 @@ def _add_item(messages: list[Message], item: InputItem, place: str) -> None:
             messages.append(Message("assistant"))
         return messages[-1]
 
+    def add_call(name: str, arguments: object) -> None:
+        calls = turn().tool_calls = turn().tool_calls or []
+        calls.append(PastCall(CalledFunction(flat_name(name, item.namespace), arguments), item.call_id))
+
     match item:
         case InputItem(type="message" | None, role="assistant"):
             message = turn()
+            message.name = item.name or message.name
             message.content = message.content if isinstance(message.content, list) else []
             message.content.append(ContentPart("text", _text(item.content, f"{place}.content")))
         case InputItem(type="message" | None) if item.role is not None and item.content is not None:
-            messages.append(Message(item.role, _text(item.content, f"{place}.content")))
+            messages.append(Message(item.role, _text(item.content, f"{place}.content"), name=item.name))
         case InputItem(type="reasoning"):
             turn().reasoning_content = _text(item.content, f"{place}.content")
-        case InputItem(type="function_call", name=str(name), arguments=str() | None):
-            calls = turn().tool_calls = turn().tool_calls or []
-            calls.append(PastCall(CalledFunction(name, item.arguments), item.call_id))
-        case InputItem(type="function_call_output") if item.output is not None:
+        case InputItem(type="function_call", name=str(name)):
+            add_call(name, item.arguments)
+        case InputItem(type="custom_tool_call", name=str(name)):
+            add_call(name, {CUSTOM_ARGUMENT: item.input or ""})
+        case InputItem(type="function_call_output" | "custom_tool_call_output") if item.output is not None:
             messages.append(Message("tool", _text(item.output, f"{place}.output"), tool_call_id=item.call_id))
-        case InputItem(type="message" | "function_call" | "function_call_output" | None):
+        case InputItem(type="item_reference") | InputItem(type=None, id=str(), role=None, content=None):
+            advice = "It stores nothing: set `store: false`, so that your client sends whole items."
+            raise unsupported("input items of type 'item_reference'", place, advice)
+        case InputItem(
+            type="message"
+            | "function_call"
+            | "function_call_output"
+            | "custom_tool_call"
+            | "custom_tool_call_output"
+            | None
+        ):
             needs = "a message needs `role` and `content`, a call `name` and `arguments`, an output `output`"
             raise ApiError("invalid_parameter", f"`{place}` is incomplete: {needs}.", place)
         case _:
@@ -217,7 +220,7 @@ def _text(content: str | list[ContentPart] | None, place: str) -> str:
 async def responses(request: web.Request) -> web.StreamResponse:
     """Answer a conversation, in the shape of the Responses API. Nothing is stored."""
     body = await read_body(request, ResponsesRequest)
-    source, writer = body.as_conversation(), partial(ResponseWriter, body.echo())
+    source, writer = await translate(request, body.translate)
     return await send_reply(
         request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="resp_"
     )

@@ -124,9 +124,9 @@ async def test_past_arguments_are_parsed_for_the_template(client):
 
     assert '"arguments": {"zone": "é"}}' in await client.prompt_text(messages=history('{"zone":"\\u00e9"}'))
     assert '"arguments": {}}' in await client.prompt_text(messages=history(""))
-    for broken in ('{"zone":', "[1]", "[" * 5000):
-        error = await client.refusal(CHAT, messages=history(broken))
-        assert error["param"] == "messages[1].tool_calls[0].function.arguments"
+    assert '{"raw_arguments": "{\\"zone"}' in await client.prompt_text(messages=history('{"zone'))
+    error = await client.refusal(CHAT, messages=history("[" * 5000))
+    assert error["param"] == "messages[1].tool_calls[0].function.arguments"
 
 
 async def test_every_tool_choice(client):
