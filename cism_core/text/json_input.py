@@ -16,8 +16,9 @@ T = TypeVar("T")
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 200_000  # building millions of arrays would hold the GIL for seconds
+MAX_JSON_KEYS = 400_000  # and so would one huge object
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 _HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(
@@ -32,7 +33,8 @@ def parse_json(data: bytes, shape: type[T], field: str | None = None) -> T:
     check_structure(data, field)
     if _SURROGATE.search(data):
         # With escaped backslashes respelled, every backslash left starts an escape.
-        data = _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
+        # Given a function, `sub` lets other threads run between matches.
+        data = _LONE_SURROGATE.sub(lambda _: rb"\ufffd", data.replace(rb"\\", rb"\u005c"))
     try:
         return _decode(data, shape)
     except msgspec.ValidationError as error:
@@ -47,19 +49,22 @@ def parse_json(data: bytes, shape: type[T], field: str | None = None) -> T:
 
 
 def check_structure(data: bytes, field: str | None) -> None:
-    """Refuses JSON, valid or not, that is nested too deep or has too many containers."""
-    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+    """Refuses JSON, valid or not, that is nested too deep or has too many containers or keys."""
+    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH and data.count(b":") <= MAX_JSON_KEYS:
         return
     unescaped = data.replace(rb"\\", b"").replace(rb"\"", b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    outside = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    brackets = outside[outside != ord(":")]
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     if np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
         raise RequestError(f"{_subject(field)} is nested more than {MAX_JSON_DEPTH} deep.", field)
     if np.count_nonzero(opens) > MAX_JSON_CONTAINERS:
         message = f"{_subject(field)} holds more than {MAX_JSON_CONTAINERS} arrays and objects."
         raise RequestError(message, field)
+    if len(outside) - len(brackets) > MAX_JSON_KEYS:
+        raise RequestError(f"{_subject(field)} holds more than {MAX_JSON_KEYS} keys.", field)
 
 
 def _subject(field: str | None) -> str:

@@ -20,6 +20,7 @@ def schema_of(size):
 LIMITS = {
     "depth": (CHAT, "unknown", nested(127), nested(128), "128"),
     "containers": (CHAT, "unknown", [[]] * 199_000, [[]] * 200_000, "200000"),
+    "keys": (CHAT, "unknown", *(dict.fromkeys(range(count), ":") for count in (399_900, 400_000)), "400000"),
     "messages": (CHAT, "messages", HELLO * 4096, HELLO * 4097, "4096"),
     "items": (RESPONSES, "input", HELLO * 4096, HELLO * 4097, "4096"),
     "n": (TEXT, "n", 16, 17, "16"),
