@@ -39,7 +39,7 @@ class Reply:
         job = self.job
         self.echo_size = echoed_bytes + sum(map(prompt_scores_size, self.requests))
         output_size = expected_output_size(self.requests, job.engine.context_length) if kept else 0
-        check_reply_size(self.echo_size, output_size)
+        check_reply_size(self.echo_size, output_size, "messages" if self.requests[0].chat else "prompt")
         await job.reserve_echo(self.echo_size)
         job.keeps_outputs = kept
         for request in self.requests:

@@ -8,7 +8,7 @@ from cism_server.serving.lanes import MAX_REPLY_BYTES
 
 TOKEN_ID_BYTES = 8
 _TOKEN_BYTES = 32  # for a generated token
-_SCORE_BYTES = 64  # for a token's logprob, and for that of each alternative
+_SCORE_BYTES = 96  # for a token's logprob, and for that of each alternative
 
 _LIMIT = f"the limit of {MAX_REPLY_BYTES >> 20} MiB"
 
@@ -38,14 +38,14 @@ def expected_output_size(requests: Sequence[Request], context_length: int) -> in
     return size
 
 
-def check_reply_size(echo_size: int, output_size: int) -> None:
+def check_reply_size(echo_size: int, output_size: int, prompt_field: str) -> None:
     """Refuses a reply that is expected to pass the limit, and names the larger cause."""
     if echo_size + output_size <= MAX_REPLY_BYTES:
         return
     excess = f"The reply would take about {-(-(echo_size + output_size) >> 20):,} MiB, over {_LIMIT}."
     if echo_size > output_size:
         advice = "Each choice repeats its prompt: send fewer prompts at once, or lower `n` or `logprobs`."
-        raise ApiError("invalid_parameter", f"{excess} {advice}", "prompt")
+        raise ApiError("invalid_parameter", f"{excess} {advice}", prompt_field)
     advice = "Lower `max_tokens`, `n` or the number of top logprobs, or stream it."
     raise ApiError("invalid_parameter", f"{excess} {advice}", "max_tokens")
 

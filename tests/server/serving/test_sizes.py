@@ -15,9 +15,9 @@ SCORED = {"logprobs": True, "top_logprobs": 20}
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    """Room for 20 tokens with `SCORED`, or 870 without."""
+    """Room for 20 tokens with `SCORED`, or about 1,300 without."""
     for module in (job, sizes):
-        monkeypatch.setattr(module, "MAX_REPLY_BYTES", 20 * (32 + 21 * 64) + 320)
+        monkeypatch.setattr(module, "MAX_REPLY_BYTES", 20 * (32 + 21 * 96) + 320)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ async def test_a_batch_as_lm_evaluation_harness_sends_it_is_taken(client):
 
 @pytest.mark.parametrize("field", ["echo", "return_token_ids"])
 async def test_each_choice_counts_what_it_repeats_of_its_prompt(client, small_limit, field):
-    fields = {"prompt": "~" * 2000, field: True, "max_tokens": 1}
+    fields = {"prompt": "~" * 3000, field: True, "max_tokens": 1}
     await client.post(TEXT, **fields)
     assert (await client.refusal(TEXT, n=16, **fields))["param"] == "prompt"
 
@@ -73,7 +73,7 @@ async def test_a_stream_holds_only_what_is_unread(client):
         for _ in range(400):
             await response.content.readline()
         (open_job,) = client.app[SERVICE].jobs
-        assert open_job.reply_bytes <= (open_job.usage.completion_tokens - 100) * (32 + 21 * 64)
+        assert open_job.reply_bytes <= (open_job.usage.completion_tokens - 100) * (32 + 21 * 96)
 
 
 async def test_a_large_echo_streams_as_it_comes_whole(client):
@@ -83,7 +83,7 @@ async def test_a_large_echo_streams_as_it_comes_whole(client):
 
 
 async def test_echoes_share_their_room(client):
-    client.app[SERVICE].lanes.echoes = Allowance(100_000)
+    client.app[SERVICE].lanes.echoes = Allowance(150_000)
     fields = {"prompt": [5] * 50, "echo": True, "logprobs": 20, "max_tokens": 1}
     async with client.engine_held():
         first = await client.open(TEXT, stream=True, **fields)
