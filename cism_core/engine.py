@@ -18,6 +18,7 @@ from cism_core.api.outputs import Stats
 from cism_core.api.params import SamplingKeywords, SamplingParams, ToolChoice
 from cism_core.cache.groups import blocks_for
 from cism_core.cache.manager import CacheManager
+from cism_core.constraints.compiler import Compiler
 from cism_core.core import Core, Parts
 from cism_core.host.machine import available_memory
 from cism_core.host.signals import interrupts_deferred
@@ -34,7 +35,6 @@ from cism_core.speculation.draft_model import DraftModel, load_draft_model
 from cism_core.speculation.drafter import Drafter
 from cism_core.speculation.proposer import Proposer
 from cism_core.step import Step
-from cism_core.tasks.compiler import Compiler
 from cism_core.text.chat import ChatTemplate, gather_variables
 from cism_core.text.tool_prompt import Tool
 from cism_core.text.tool_use import tool_use

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from cism_core.api.errors import ContextLengthError, ParameterError, PromptError, check_cancel
 from cism_core.api.params import JsonSchema, SamplingParams
+from cism_core.constraints.constraint import CompiledGrammar, Constraint
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.request import Request
 from cism_core.spec.chunks import Sampler
-from cism_core.tasks.constraint import CompiledGrammar, Constraint
 from cism_core.tasks.decode import Decode, Goal
 from cism_core.tasks.score import Score
 from cism_core.tasks.task import Task

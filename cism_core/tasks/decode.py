@@ -8,8 +8,8 @@ import msgspec
 from cism_core.api.errors import CismError, GenerationError
 from cism_core.api.outputs import FinishReason
 from cism_core.api.params import SamplingParams
+from cism_core.constraints.constraint import Constraint
 from cism_core.spec.chunks import Reading, Readout, Sampler
-from cism_core.tasks.constraint import Constraint
 from cism_core.tasks.scorer import NOT_FINITE, Scorer
 from cism_core.tasks.task import Ask, Report
 from cism_core.tasks.transcript import Transcript

@@ -18,8 +18,8 @@ from cism_core import (
     SchemaError,
     open_checkpoint,
 )
-from cism_core.tasks import constraint
-from cism_core.tasks.compiler import Compiler
+from cism_core.constraints import constraint
+from cism_core.constraints.compiler import Compiler
 from tests.tasks.schemas import FLAG, INTEGER, SCHEMAS, WORD, record
 
 

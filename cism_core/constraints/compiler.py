@@ -7,8 +7,8 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from cism_core.api.errors import SchemaError
 from cism_core.api.params import Structure
+from cism_core.constraints.constraint import CompiledGrammar
 from cism_core.loading.checkpoint import Checkpoint
-from cism_core.tasks.constraint import CompiledGrammar
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.grammars import ReplyShape, document_for, write_grammar
 from cism_core.text.tool_use import ToolUse

@@ -7,7 +7,7 @@ from typing import TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cism_core.api.errors import GenerationError, SchemaError
-from cism_core.tasks.masks import MAX_DIGITS, Mask, allows, limit_digits, read_mask
+from cism_core.constraints.masks import MAX_DIGITS, Mask, allows, limit_digits, read_mask
 from cism_core.text.schemas import one_line
 
 T = TypeVar("T")

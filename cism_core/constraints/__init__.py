@@ -1,0 +1,1 @@
+"""Holds output to a grammar, and keeps what a grammar costs within bounds."""
