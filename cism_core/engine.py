@@ -12,13 +12,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.api.errors import CismError, ParameterError, PromptError, SettingError
+from cism_core.api.errors import AbortedError, CismError, ParameterError, PromptError, SettingError
 from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
 from cism_core.api.params import SamplingKeywords, SamplingParams, ToolChoice
 from cism_core.cache.groups import blocks_for
 from cism_core.cache.manager import CacheManager
 from cism_core.constraints.compiler import Compiler
+from cism_core.constraints.constraint import GrammarBudget
 from cism_core.core import Core, Parts
 from cism_core.host.machine import available_memory
 from cism_core.host.signals import interrupts_deferred
@@ -224,7 +225,7 @@ class Engine:
         params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         if params.n > 1:
             raise ParameterError("generate returns one choice. For more, use generate_batch or stream.", "n")
-        return self.complete([self.prepare(prompt, params)], cancel)[0]
+        return self.complete(self._requests([prompt], params, cancel), cancel)[0]
 
     def stream(
         self,
@@ -241,7 +242,7 @@ class Engine:
     ) -> Generator[Output, None, None]:
         """Continues a prompt, and yields what each step adds. Closing the iterator aborts the request."""
         params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
-        return self.follow([self.prepare(prompt, params)], cancel)
+        return self.follow(self._requests([prompt], params, cancel), cancel)
 
     def generate_batch(
         self,
@@ -261,9 +262,7 @@ class Engine:
         if isinstance(prompts, str):
             raise PromptError("prompts must be a list of prompts.", "prompts")
         params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
-        return self.complete(
-            [self.prepare(prompt, params.for_prompt(i)) for i, prompt in enumerate(prompts)], cancel
-        )
+        return self.complete(self._requests(list(prompts), params, cancel), cancel)
 
     def logits(self, ids: Prompt, all_positions: bool = False) -> NDArray[np.float32]:
         """What predicts the next token, (vocab,), or what each position predicts, (len(ids), vocab)."""
@@ -283,8 +282,24 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams, *, cancel: threading.Event | None = None
     ) -> Request:
         """Checks and tokenizes a prompt, and compiles its structure, into a request that is ready to run."""
-        grammar = self._compiler.compile(params.structure)
-        return self._preparer.generation(prompt, params, grammar=grammar, cancel=cancel)
+        return self.prepare_batch([prompt], params, cancel=cancel)[0]
+
+    def prepare_batch(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        *,
+        seed_step: int = 1,
+        cancel: threading.Event | None = None,
+    ) -> list[Request]:
+        """A request for each prompt. They share a grammar's time. Prompt i uses `seed + i * seed_step`."""
+        grammar, budget = self._compiler.compile(params.structure, cancel=cancel), GrammarBudget()
+        return [
+            self._preparer.generation(
+                prompt, params.for_prompt(index * seed_step), grammar=grammar, budget=budget, cancel=cancel
+            )
+            for index, prompt in enumerate(prompts)
+        ]
 
     def prepare_chat(
         self,
@@ -305,7 +320,7 @@ class Engine:
         check = partial(self._preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
         chat = self._template.render(messages, tools if use else (), variables, check, cancel)
-        grammar = self._compiler.compile(params.structure, use, chat)
+        grammar = self._compiler.compile(params.structure, use, chat, cancel)
         return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat, cancel=cancel)
 
     def prepare_nll(
@@ -379,6 +394,14 @@ class Engine:
         """Ends a step that has run, and returns what is new for the requests that came by `submit`."""
         self._core.commit(step)
         return [self._outbox.popleft() for _ in range(len(self._outbox))]
+
+    def _requests(
+        self, prompts: Sequence[Prompt], params: SamplingParams, cancel: threading.Event | None
+    ) -> list[Request]:
+        try:
+            return self.prepare_batch(prompts, params, cancel=cancel)
+        except AbortedError:  # the caller expects outputs that end in "abort", and they need no grammar
+            return self.prepare_batch(prompts, msgspec.structs.replace(params, structure=None))
 
     def _score(self, requests: Sequence[Request]) -> None:
         if any(output.finish_reason == "abort" for output in self.follow(requests)):

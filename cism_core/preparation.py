@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from cism_core.api.errors import ContextLengthError, ParameterError, PromptError, check_cancel
 from cism_core.api.params import JsonSchema, SamplingParams
-from cism_core.constraints.constraint import CompiledGrammar, Constraint
+from cism_core.constraints.constraint import Constraint, GrammarBudget
+from cism_core.constraints.grammar import CompiledGrammar
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.request import Request
 from cism_core.spec.chunks import Sampler
@@ -45,6 +46,7 @@ class Preparer:
         params: SamplingParams,
         *,
         grammar: CompiledGrammar | None = None,
+        budget: GrammarBudget | None = None,
         chat: ChatPrompt | None = None,
         private: bool = False,
         warnings: Sequence[str] = (),
@@ -57,6 +59,8 @@ class Preparer:
         if chat:
             _check_continuation(chat, params)
             warnings = [*chat.warnings, *warnings]
+        if grammar:
+            warnings = [*warnings, *grammar.warnings]
         tasks: list[Task]
         if params.max_tokens == 0 and grammar is None:
             tasks = [Score(ids, params, index) for index in range(params.n)]
@@ -64,7 +68,8 @@ class Preparer:
             # A structure spells out every character, so a space that it starts with is meant.
             starts_text = chat is not None and not chat.continued and params.structure is None
             new_transcript = partial(self._transcript, ids, params, StopStrings(params.stop), starts_text)
-            goal = Goal(ids, params, new_transcript, partial(Constraint, grammar) if grammar else None)
+            new_constraint = partial(Constraint, grammar, budget or GrammarBudget()) if grammar else None
+            goal = Goal(ids, params, new_transcript, new_constraint)
             samplers = self._samplers(params, len(ids))
             tasks = [Decode(goal, sampler, self._context_length) for sampler in samplers]
         return Request(ids, params, chat, private=private, tasks=tasks, warnings=warnings)

@@ -51,6 +51,10 @@ class GenerationError(CismError):
     """A request failed after it had started. The others go on."""
 
 
+class GrammarError(GenerationError, SchemaError):
+    """A schema, regular expression or grammar proved too complex after the request had started."""
+
+
 class AbortedError(CismError):
     """A call that prepares or converts text was given a `cancel` event, and it was set."""
 

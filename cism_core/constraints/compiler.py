@@ -1,44 +1,28 @@
-"""Compiles grammars against one model's vocabulary, and keeps the latest."""
+"""Compiles grammars for one model, once a trial has shown that it is safe. Keeps the latest."""
 
-import functools
+import hashlib
 import threading
 
-from llguidance import LLTokenizer, TokenizerWrapper
+import msgspec
 
-from cism_core.api.errors import SchemaError
+from cism_core.api.errors import GrammarError, SchemaError, check_cancel
 from cism_core.api.params import Structure
-from cism_core.constraints.constraint import CompiledGrammar
+from cism_core.constraints.constraint import Constraint, GrammarBudget
+from cism_core.constraints.grammar import CompiledGrammar
+from cism_core.constraints.scout import MAX_FORCED_BYTES
+from cism_core.constraints.supervisor import SUPERVISOR, TIERS
+from cism_core.constraints.trial import TOO_COMPLEX, Proof, Refusal, Trial
+from cism_core.constraints.vocabulary import Vocabulary
+from cism_core.host.fork import held_across_fork
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.text.chat import ChatPrompt
-from cism_core.text.grammars import ReplyShape, document_for, write_grammar
+from cism_core.text.grammars import ReplyShape, document_for
 from cism_core.text.tool_use import ToolUse
 
 CACHED_GRAMMARS = 32
+CACHED_BYTES = 128 * 2**20  # but the latest stays, whatever its size
 
-
-class _Vocabulary:
-    """A tokenizer in the shape that `TokenizerWrapper` reads."""
-
-    bos_token_id = None
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = tokenizer = checkpoint.tokenizer
-        self.eos_token_id = min(checkpoint.eos_ids)
-        # A leading 0xFF marks a control token, which no text in a grammar matches.
-        self.tokens = [
-            (token not in checkpoint.eos_ids and tokenizer.visible_bytes(token))
-            or b"\xff" + tokenizer.token_bytes(token)
-            for token in range(checkpoint.token_count)
-        ]
-        self.tokens += [b""] * (checkpoint.architecture.vocab_size - checkpoint.token_count)
-        self._of_byte = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
-
-    def __call__(self, data: bytes) -> list[int]:
-        ids = self._tokenizer.encode_continuation(data.decode())
-        if b"".join(self.tokens[token] for token in ids) == data:
-            return ids
-        # The tokenizer has normalised the text, and the grammar wants these very bytes.
-        return [self._of_byte[byte] for byte in data if byte in self._of_byte]
+Outcome = CompiledGrammar | Refusal
 
 
 class Compiler:
@@ -46,14 +30,19 @@ class Compiler:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None  # takes a moment to build, and most requests need none
-        self._cached = functools.lru_cache(CACHED_GRAMMARS)(_compile)
+        self._lock = held_across_fork(threading.Lock(), "state")
+        self._vocabulary: Vocabulary | None = None  # takes a moment to build, and most requests need none
+        self._cache: dict[bytes, Outcome] = {}  # by a digest of the shape; the least recently used is first
+        SUPERVISOR.start()
 
     def compile(
-        self, structure: Structure | None, tools: ToolUse | None = None, chat: ChatPrompt | None = None
+        self,
+        structure: Structure | None,
+        tools: ToolUse | None = None,
+        chat: ChatPrompt | None = None,
+        cancel: threading.Event | None = None,
     ) -> CompiledGrammar | None:
-        """None if the reply is free."""
+        """The grammar of a reply, or None if the reply is free."""
         if structure is None and tools is None:
             return None
         document = None if structure is None else document_for(structure)
@@ -62,18 +51,60 @@ class Compiler:
         )
         if not self._checkpoint.eos_ids:
             raise SchemaError("This model has no end token, so it cannot follow a grammar.", shape.param)
-        with self._lock:
-            if self._tokenizer is None:
-                vocabulary = TokenizerWrapper(_Vocabulary(self._checkpoint))
-                self._tokenizer = LLTokenizer(vocabulary, eos_token=sorted(self._checkpoint.eos_ids))
-            tokenizer = self._tokenizer
-        return self._cached(tokenizer, shape)
+        key = hashlib.sha256(msgspec.msgpack.encode(shape)).digest()
+        outcome = self._cache.get(key) or self._try(key, shape, cancel)
+        self._keep(key, outcome)
+        if isinstance(outcome, Refusal):
+            raise SchemaError(outcome.message, outcome.param)
+        return outcome
 
     def clear(self) -> None:
-        self._cached.cache_clear()
-        self._tokenizer = None
+        """Frees all that it holds."""
+        with self._lock:
+            self._cache = {}
+            self._vocabulary = None
+
+    def _try(self, key: bytes, shape: ReplyShape, cancel: threading.Event | None) -> Outcome:
+        with self._lock:
+            vocabulary = self._vocabulary = self._vocabulary or Vocabulary(self._checkpoint)
+        for tier in TIERS:
+            with tier.place(cancel):
+                if known := self._cache.get(key):  # another thread had the same grammar
+                    return known
+                verdict = SUPERVISOR.run(Trial(shape, vocabulary.controls, tier.allowance), cancel)
+                if verdict is None and tier is not TIERS[-1]:
+                    continue
+                if isinstance(verdict, Proof):
+                    check_cancel(cancel)
+                    outcome = _build(vocabulary, shape, verdict)
+                else:
+                    outcome = verdict or Refusal(TOO_COMPLEX, shape.param)
+                self._keep(key, outcome)
+                break
+        return outcome
+
+    def _keep(self, key: bytes, outcome: Outcome) -> None:
+        with self._lock:
+            cache = {other: kept for other, kept in self._cache.items() if other != key} | {key: outcome}
+            while len(cache) > CACHED_GRAMMARS or (len(cache) > 1 and _bytes_in(cache) > CACHED_BYTES):
+                del cache[next(iter(cache))]
+            self._cache = cache  # replaced whole, so that it can be read without the lock
 
 
-def _compile(tokenizer: LLTokenizer, shape: ReplyShape) -> CompiledGrammar:
+def _bytes_in(cache: dict[bytes, Outcome]) -> float:
+    return sum(kept.memory_bytes for kept in cache.values() if isinstance(kept, CompiledGrammar))
+
+
+def _build(vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:
     is_json = shape.document is None or shape.document.language == "json_schema"
-    return CompiledGrammar(tokenizer, write_grammar(shape), shape.param, is_json=is_json)
+    grammar = CompiledGrammar(vocabulary, proof, shape.param, is_json=is_json)
+    # Some faults show only in a mask. Look as far as the first choice, while it can still be a refusal.
+    try:
+        probe = Constraint(grammar, GrammarBudget())
+        probe.force(MAX_FORCED_BYTES)
+        if not probe.finished:
+            probe.masks(())
+        probe.advance(())  # raises if the grammar has failed, or the mask overran the budget
+    except GrammarError as error:
+        return Refusal(str(error), error.param)
+    return grammar

@@ -1,14 +1,16 @@
 """Holds one choice to a grammar: which tokens are allowed, and which are forced."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher
 
-from cism_core.api.errors import GenerationError, SchemaError
+from cism_core.api.errors import GrammarError
+from cism_core.constraints.grammar import CompiledGrammar
 from cism_core.constraints.masks import MAX_DIGITS, Mask, allows, limit_digits, read_mask
-from cism_core.text.schemas import one_line
+from cism_core.constraints.trial import explain
 
 T = TypeVar("T")
 
@@ -17,54 +19,50 @@ T = TypeVar("T")
 SECONDS_PER_MASK = 0.025
 SPARE_SECONDS = 0.5
 SECONDS_PER_DRAFT = 0.01
+_MOST_SHARES = 5  # of SECONDS_PER_MASK: a smaller share would not cover a sound grammar
 _TOO_SLOW = "The grammar takes too long for a token. Make it simpler, or less ambiguous."
 
 
-class CompiledGrammar:
-    """Its matchers share one lexer, which grows as they use it: each request is faster for those before."""
+class GrammarBudget:
+    """The CPU time that a grammar may still take, for all the prompts and choices of one request."""
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, param: str, *, is_json: bool) -> None:
-        self.tokenizer = tokenizer
-        self.is_json = is_json
-        self._source = source
-        self._start: LLMatcher | None = None
-        # Some faults show only in a mask. Look as far as the first choice, while it can still be a refusal.
-        began, probe = time.thread_time(), self.matcher()
-        self.compile_seconds = time.thread_time() - began
-        probe.consume_tokens(probe.compute_ff_tokens())
-        probe.compute_bitmask()
-        if probe.is_error():
-            raise SchemaError(f"The grammar cannot be enforced: {one_line(probe.get_error())}", param)
-        if time.thread_time() - began - self.compile_seconds > SPARE_SECONDS:
-            raise SchemaError(_TOO_SLOW, param)
+    def __init__(self) -> None:
+        self.seconds = SPARE_SECONDS
+        self.choices = 0
 
-    def matcher(self) -> LLMatcher:
-        if (start := self._start) is None:
-            limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the output
-            start = self._start = LLMatcher(self.tokenizer, self._source, log_level=0, limits=limits)
-        return start.deep_copy()
-
-    def forget_lexer(self) -> None:
-        self._start = None
+    def earn(self) -> None:
+        """Adds one choice's share of the time for a token. A debt stays, so that all the choices end."""
+        if self.seconds >= 0:
+            share = SECONDS_PER_MASK / min(self.choices, _MOST_SHARES)
+            self.seconds = min(self.seconds + share, SPARE_SECONDS)
 
 
 class Constraint:
-    """Raises `GenerationError` if the grammar proves too complex part of the way through."""
+    """Raises `GrammarError` if the grammar proves too complex part of the way through.
 
-    def __init__(self, grammar: CompiledGrammar) -> None:
+    From the first forced text that is too long to compute, nothing more is forced: masks alone hold it.
+    """
+
+    def __init__(self, grammar: CompiledGrammar, budget: GrammarBudget) -> None:
         self.eos_ids = tuple(grammar.tokenizer.eos_tokens)
         self._grammar = grammar
-        self._matcher = grammar.matcher()
+        self._cursor = grammar.cursor(grammar.forces)
         self._consumed: list[int] = []
-        self._spare_seconds = SPARE_SECONDS
+        self._budget = budget
+        budget.choices += 1
+        budget.earn()
 
     @property
     def finished(self) -> bool:
-        return self._matcher.is_stopped()
+        """Whether the grammar allows nothing more."""
+        return self._cursor.matcher.is_stopped()
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._ask(lambda matcher: matcher.consume_tokens(list(tokens)))
-        self._consumed += tokens
+        """Takes tokens that the masks allowed."""
+        with self._timed():
+            self._consumed += tokens
+            if not self._cursor.consume(tokens):
+                self._recover()
 
     def force(self, room: int) -> list[int]:
         """Advances over the tokens that must come next, up to `room` of them, and returns them."""
@@ -76,7 +74,7 @@ class Constraint:
 
     def guess(self) -> list[int]:
         """A draft: the usual tokens for bytes that are forced, but might share a token with what follows."""
-        data = self._ask(LLMatcher.compute_ff_bytes)
+        data = self._ask(lambda matcher: matcher.compute_ff_bytes() if self._cursor.scout else b"")
         return self._grammar.tokenizer.tokenize_bytes(data) if data else []
 
     def masks(self, draft: Sequence[int]) -> list[Mask]:
@@ -85,20 +83,22 @@ class Constraint:
         A draft is cut at a token that is not allowed, and at one after which nothing is sampled.
         """
         deadline = time.thread_time() + SECONDS_PER_DRAFT
-        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_MASK, SPARE_SECONDS)
+        self._budget.earn()
         masks = [self._narrow(self._ask(read_mask), ())]
         if draft:
-            # A copy rolls back by being dropped, in any grammar, and even from an error.
-            trial = self._matcher.deep_copy()
+            began, trial = time.thread_time(), self._cursor.copy()
             for token in draft:
                 if not allows(masks[-1], token) or time.thread_time() > deadline:
                     break
-                if not trial.consume_token(token) or trial.is_stopped() or trial.compute_ff_tokens():
+                if not trial.consume([token]) or trial.matcher.is_stopped():
                     break
-                mask = read_mask(trial)
-                if trial.is_error():
+                if trial.matcher.compute_ff_tokens():
+                    break
+                mask = read_mask(trial.matcher)
+                if trial.matcher.is_error():
                     break
                 masks.append(self._narrow(mask, draft[: len(masks)]))
+            self._grammar.worked_seconds += time.thread_time() - began
         return masks
 
     def _narrow(self, mask: Mask, drafted: Sequence[int]) -> Mask:
@@ -107,18 +107,46 @@ class Constraint:
         return limit_digits(mask, [*self._consumed[-MAX_DIGITS:], *drafted], self._grammar.tokenizer)
 
     def _ask(self, question: Callable[[LLMatcher], T]) -> T:
-        if self._spare_seconds < 0:
-            raise GenerationError(_TOO_SLOW)
-        began, grammar = time.thread_time(), self._grammar
-        answer = question(self._matcher)
-        if self._matcher.is_error():
-            # Other requests may have filled the shared lexer. Only a failure on a new one is this one's own.
-            grammar.forget_lexer()
-            if grammar.compile_seconds < self._spare_seconds:
-                self._matcher = grammar.matcher()
-                self._matcher.consume_tokens(self._consumed)
-                answer = question(self._matcher)
-            if self._matcher.is_error():
-                raise GenerationError(f"The grammar failed: {one_line(self._matcher.get_error())}")
-        self._spare_seconds -= time.thread_time() - began
+        with self._timed():
+            answer = question(self._cursor.matcher)
+            if self._cursor.matcher.is_error():
+                self._recover()
+                answer = question(self._cursor.matcher)
+                self._raise_if_failed()
         return answer
+
+    def _recover(self) -> None:
+        """Replaces a cursor that has failed, or has come to a long forced text."""
+        cursor = self._cursor
+        if cursor.matcher.is_error() or (cursor.scout and cursor.scout.matcher.is_error()):
+            # Other requests may have filled a shared lexer. Only a failure on a new one is this one's own.
+            self._grammar.forget_lexers()
+            if self._replay(forcing=cursor.scout is not None):
+                return
+            self._raise_if_failed()
+        self._replay(forcing=False)
+        self._raise_if_failed()
+
+    def _replay(self, forcing: bool) -> bool:
+        grammar = self._grammar
+        if not grammar.is_ready(forcing) and grammar.compile_seconds > self._budget.seconds:
+            self._raise_if_failed()
+            raise GrammarError(_TOO_SLOW, grammar.param)
+        self._cursor = grammar.cursor(forcing)
+        return self._cursor.consume(self._consumed)
+
+    def _raise_if_failed(self) -> None:
+        if error := self._cursor.matcher.get_error():
+            raise GrammarError(f"The grammar failed: {explain(error)}", self._grammar.param)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        if self._budget.seconds < 0:
+            raise GrammarError(_TOO_SLOW, self._grammar.param)
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            seconds = time.thread_time() - began
+            self._budget.seconds -= seconds
+            self._grammar.worked_seconds += seconds

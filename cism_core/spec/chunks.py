@@ -1,11 +1,16 @@
 """What one step asks of the model, and what it gets back. Integers and arrays only."""
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
+
+if TYPE_CHECKING:  # the process that tries grammars imports this module, and must stay small
+    import numpy as np
+    from numpy.typing import NDArray
 
 BLOCK_SIZE = 16  # tokens in a KV block
 NO_BLOCK = -1  # in a block table, where a block has left the window
@@ -52,10 +57,10 @@ class Chunk(msgspec.Struct):
     An encoder's chunk is its whole sequence.
     """
 
-    tokens: "array[int]"  # typecode "i": the sequence from its first token, drafts included
+    tokens: array[int]  # typecode "i": the sequence from its first token, drafts included
     start: int
     end: int
-    block_tables: Sequence["array[int]"]  # typecode "i", one for each cache group: positions 0 to end - 1
+    block_tables: Sequence[array[int]]  # typecode "i", one for each cache group: positions 0 to end - 1
     readouts: Sequence[Readout] = ()
     sampler: Sampler = Sampler()
     second_text: int | None = None  # in a pair, the position from which tokens are of the second type

@@ -3,20 +3,26 @@
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from cism_core.api.errors import ParameterError, PromptError, check_cancel
-from cism_core.text.formats import CALL_CLOSE, CALL_OPEN, FENCED, THINK_CLOSE, THINK_OPEN, ToolFormat
+from cism_core.text.formats import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    FENCED,
+    THINK_CLOSE,
+    THINK_OPEN,
+    Thinking,
+    ToolFormat,
+)
 from cism_core.text.instructions import fit_instructions
 from cism_core.text.jinja import Template
 from cism_core.text.markers import BREAK, Markers
 from cism_core.text.messages import RAW_ARGUMENTS, normalise_message
 from cism_core.text.tokenizer import Tokenizer
 from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, Message, Tool, ToolSupport
-
-Thinking = Literal["never", "optional", "open"]  # "open": the prompt ends inside the thoughts
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _END = BREAK * 2  # marks the end of a message that is to be continued; no disarmed text holds it

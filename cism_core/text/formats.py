@@ -1,8 +1,11 @@
 """How models mark their tool calls and thoughts. The parser and the grammar both work from this."""
 
 import json
+from typing import Literal
 
 import msgspec
+
+Thinking = Literal["never", "optional", "open"]  # "open": the prompt ends inside the thoughts
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"

@@ -13,8 +13,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cism_core.api.errors import ParameterError, SchemaError
 from cism_core.api.params import MAX_SCHEMA_BYTES, Choice, JsonSchema, Regex, Structure
-from cism_core.text.chat import Thinking
-from cism_core.text.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from cism_core.text.formats import THINK_CLOSE, THINK_OPEN, Thinking, ToolFormat
 from cism_core.text.schemas import arguments_schema, document_schema, one_line, schema_text
 from cism_core.text.tool_use import ToolUse
 

@@ -42,10 +42,7 @@ class Prompts(msgspec.Struct, frozen=True):
     def prepare(self, engine: Engine, cancel: threading.Event) -> list[Request]:
         """A request for each prompt. Slow: give it to `Job.prepare`."""
         with self.translation.naming_fields():
-            return [
-                engine.prepare(prompt, self.params.for_prompt(index * self.seed_step), cancel=cancel)
-                for index, prompt in enumerate(self.prompts)
-            ]
+            return engine.prepare_batch(self.prompts, self.params, seed_step=self.seed_step, cancel=cancel)
 
 
 class Conversation(msgspec.Struct, frozen=True):

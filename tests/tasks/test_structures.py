@@ -18,7 +18,7 @@ from cism_core import (
     SchemaError,
     open_checkpoint,
 )
-from cism_core.constraints import constraint
+from cism_core.constraints import constraint, scout
 from cism_core.constraints.compiler import Compiler
 from tests.tasks.schemas import FLAG, INTEGER, SCHEMAS, WORD, record
 
@@ -188,9 +188,9 @@ def test_a_lexer_that_earlier_requests_filled_is_replaced_unnoticed(load, monkey
         return llguidance.LLParserLimits(max_lexer_states=300, **options)
 
     expected, lexers = texts(), []
-    monkeypatch.setattr(constraint, "LLParserLimits", small_limits)
+    monkeypatch.setattr(scout, "LLParserLimits", small_limits)
     assert texts() == expected
-    assert len(lexers) > 1
+    assert len(lexers) > 2  # a grammar starts with two
 
 
 def test_a_grammar_is_compiled_once(tiny_llama):

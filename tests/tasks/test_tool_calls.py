@@ -100,7 +100,7 @@ def test_the_replies_that_a_request_allows(tiny_model, model, request_, allowed,
     grammar = Compiler(checkpoint).compile(request_.get("structure"), use, chat)
 
     def allows(tokens):
-        matcher = grammar.matcher()
+        matcher = grammar.cursor(grammar.forces).matcher
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     for spell in (checkpoint.tokenizer.encode_continuation, lambda text: list(text.encode())):
