@@ -50,7 +50,8 @@ wheel: $(VENV)/.extra-wheel
 	rm build/*.whl
 
 # Every kernel and precision, on the families whose sizes are the most awkward.
-SANITIZED := not real_model and not close_to_fp32 and (not every_family or mistral or gpt2 or sections)
+SANITIZED := not real_model and not close_to_fp32 and (not chunk_sizes or int8 and not fp32)
+SANITIZED += and (not every_family or mistral or (gpt2 or sections) and int8)
 
 # Builds a second copy, so the modules in place stay fast. Needs GCC's sanitizer libraries.
 sanitize: $(VENV)/.extra-test

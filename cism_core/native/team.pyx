@@ -9,7 +9,7 @@ from cython.parallel cimport parallel, threadid
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from array import array
+from cism_core.native.arena cimport Arena
 
 
 cdef extern from "cpu.h" nogil:
@@ -41,12 +41,15 @@ def release_threads():
 
 
 def bound_cpus():
-    cdef int[::1] ids
+    cdef int place, count
+    cdef int *ids
+    cdef Arena arena = Arena()
     cpus = set()
     for place in range(omp_get_num_places()):
-        ids = array("i", [0] * omp_get_place_num_procs(place))
-        omp_get_place_proc_ids(place, &ids[0])
-        cpus.update(ids)
+        count = omp_get_place_num_procs(place)
+        ids = <int *>arena.zeros(count, sizeof(int))
+        omp_get_place_proc_ids(place, ids)
+        cpus.update([ids[i] for i in range(count)])
     return cpus
 
 
