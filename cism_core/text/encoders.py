@@ -31,10 +31,10 @@ class AddedToken(msgspec.Struct, frozen=True):
 class Encoder:
     """A tokenizer.json that deletes each `BREAK`. Safe to share between threads, since no call changes it."""
 
-    def __init__(self, source: str, added: Sequence[AddedToken], named: Iterable[str]) -> None:
+    def __init__(self, source: bytes, added: Sequence[AddedToken], named: Iterable[str]) -> None:
         """The `named` tokens become special. Raises `ValueError` if the library cannot read `source`."""
         try:
-            tokenizer: Any = tokenizers.Tokenizer.from_str(source)
+            tokenizer: Any = tokenizers.Tokenizer.from_str(source.decode())
         except Exception as error:  # 0.2x has no error class of its own
             raise ValueError(str(error)) from error
         tokenizer.add_tokens(_library_tokens(added, named))

@@ -4,7 +4,7 @@ import codecs
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 
 import msgspec
@@ -28,6 +28,7 @@ _LEAD_LENGTH = (
     256  # characters before a piece that are read with it, so that it is not taken for a text's start
 )
 _LARGE_PIECE_BYTES = 1 << 17
+_HUGE_PIECE_BYTES = 1 << 19  # an encoder never frees its scratch memory, so such a piece gets one of its own
 
 # Large pieces take turns, since each needs up to hundreds of times its size in memory.
 _large_piece_lock = held_across_fork(threading.Lock(), "model")
@@ -57,7 +58,9 @@ class Tokenizer:
         """`source` is tokenizer.json. `named` maps roles such as "bos_token" to their text."""
         try:
             outline = msgspec.json.decode(source, type=_Outline)
-            self._encoder = Encoder(source, [*outline.added_tokens, *added], named.values())
+            all_added = [*outline.added_tokens, *added]
+            self._new_encoder = partial(Encoder, source.encode(), all_added, list(named.values()))
+            self._encoder = self._new_encoder()
         except (ValueError, RecursionError) as error:
             reason = str(error).partition("\n")[0]
             raise ModelError(f"tokenizer.json is not valid ({reason}); download it again") from None
@@ -189,7 +192,7 @@ class Tokenizer:
         while not _large_piece_lock.acquire(timeout=0.05):
             check_cancel(cancel)
         try:
-            return self._encoder.encode(text)
+            return (self._new_encoder() if size > _HUGE_PIECE_BYTES else self._encoder).encode(text)
         finally:
             _large_piece_lock.release()
 

@@ -68,3 +68,9 @@ async def test_scoring_goes_through_admission(serve):
     client = await serve(queue_size=1)
     async with client.busy(n=1):
         assert (await client.refusal(NLL, 429, text=PROSE))["code"] == "queue_full"
+
+
+async def test_tokens_that_spell_too_much_text_are_refused(client):
+    longest = client.engine.tokenizer.added_ids["</tool_response>"]
+    error = await client.refusal("/v1/detokenize", tokens=[longest] * (2**20 + 1))
+    assert (error["param"], "16,777,216 bytes" in error["message"]) == ("tokens", True)
