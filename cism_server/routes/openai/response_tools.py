@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from cism_core import ToolChoice
+from cism_server.routes.openai.lark_patterns import lark_pattern
 from cism_server.routes.openai.messages import (
     AllowedTools,
     Function,
@@ -22,6 +23,7 @@ from cism_server.serving.errors import ApiError
 CUSTOM_ARGUMENT = "input"  # a custom tool is a function of this one string
 
 _MAX_NAMESPACE_LENGTH = 126  # leaves room in a name for a dot and a letter
+_MAX_GRAMMARS = 16  # in Lark, that are enforced: rewriting one can take a tenth of a second
 _CALLABLE = ("function", "custom")
 _STRING_START = re.compile(r'[^:]*:\s*"')
 # The characters of a JSON string, as far as they are whole. A high surrogate waits for what follows it.
@@ -91,6 +93,7 @@ class Toolset:
         self.declared: dict[str, Declared] = {}  # by flat name
         self.warnings: list[str] = []
         self._functions: list[Function] = []
+        self._grammars = 0
         self._skipped: set[str] = set()
         for tool in tools:
             if tool.type == "namespace":
@@ -152,13 +155,15 @@ class Toolset:
             if form.syntax is None or form.definition is None:
                 message = f"The grammar of the tool {name!r} needs a `syntax` and a `definition`."
                 raise ApiError("invalid_parameter", message, "tools")
-            if form.syntax == "regex":
-                text["pattern"] = f"^(?:{form.definition})$"
-            else:
-                description = _paragraphs(
-                    description, "The input follows this Lark grammar:", form.definition
-                )
+            pattern: str | None = form.definition
+            if form.syntax == "lark":
+                description = _paragraphs(description, "The input follows this grammar:", form.definition)
+                pattern = lark_pattern(form.definition) if self._grammars < _MAX_GRAMMARS else None
+                self._grammars += 1
+            if pattern is None:
                 self.warnings.append(f"The Lark grammar of `{name}` is shown to the model, but not enforced.")
+            else:
+                text["pattern"] = f"^(?:{pattern})$"
         parameters = {
             "type": "object",
             "properties": {CUSTOM_ARGUMENT: text},

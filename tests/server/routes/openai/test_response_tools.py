@@ -35,9 +35,16 @@ async def test_a_call_into_a_namespace_comes_back_with_its_two_names(client, cho
     assert json.loads(call["arguments"])["zone"] in ("UTC", "CET")
 
 
-async def test_a_custom_tool_gets_text_that_fits_its_pattern(client):
-    pattern = r'a"[bé]\n\\z|other'
-    fields = {"tools": [custom("regex", pattern)], "tool_choice": {"type": "custom", "name": "patch"}}
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [
+        ("regex", r'\*["\\é]{2,3}\nend'),
+        ("lark", 'start: "*" marks LF "end"\nmarks: /["\\\\é]/{2,3}\n%import common.LF'),
+    ],
+)
+async def test_a_custom_tool_gets_text_that_fits_its_grammar(client, syntax, definition):
+    pattern = r'\*["\\é]{2,3}\nend'
+    fields = {"tools": [custom(syntax, definition)], "tool_choice": {"type": "custom", "name": "patch"}}
     events = await client.stream(RESPONSES, max_output_tokens=200, **fields)
     (call,) = events[-1]["response"]["output"]
     assert call["type"] == "custom_tool_call" and re.fullmatch(pattern, call["input"])
@@ -65,8 +72,8 @@ async def test_calls_in_the_history_are_shown_as_the_model_wrote_them(client):
     assert again["input_tokens_details"]["cached_tokens"] >= usage["prompt_tokens"] - 16
 
 
-async def test_a_lark_grammar_is_reported_as_not_enforced(client):
-    reply = await client.post(RESPONSES, tools=[custom("lark", 'start: "a"')])
+async def test_a_recursive_grammar_is_reported_as_not_enforced(client):
+    reply = await client.post(RESPONSES, tools=[custom("lark", 'start: "a" start?')])
     assert "not enforced" in reply["cism_warnings"][0]
 
 

@@ -31,6 +31,18 @@ async def test_the_server_goes_on_as_a_client_would_have(serve):
         assert (call["name"], call["arguments"], call["result"]) == ("calc", '{"expression": "6 * 7"}', "42")
 
 
+async def test_a_continued_message_is_closed_once_its_call_has_run(serve):
+    client = await serve(server_tools="calc")
+    plain = await serve(client.engine)
+    begun = {"role": "assistant", "content": "hello"}
+    fields = FORCED | {"messages": [*HELLO, begun], "continue_final_message": True}
+    first = await plain.post(CHAT, **fields)
+    history = [*HELLO, first["choices"][0]["message"] | begun, {"role": "tool", "content": "42"}]
+    left = 70 - first["usage"]["completion_tokens"]
+    second = await plain.post(CHAT, tools=[CALC], messages=history, max_tokens=left)
+    assert (await client.post(CHAT, **fields))["choices"] == second["choices"]
+
+
 async def test_each_choice_has_four_rounds_at_most(serve):
     client = await serve(server_tools=["calc"])
     eager = {client.engine.tokenizer.added_ids["<tool_call>"]: 100}
