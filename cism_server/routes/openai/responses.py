@@ -174,7 +174,7 @@ def _add_item(messages: list[Message], item: InputItem, place: str) -> None:
             messages.append(Message("assistant"))
         return messages[-1]
 
-    def add_call(name: str, arguments: object) -> None:
+    def add_call(name: str, arguments: Any) -> None:
         calls = turn().tool_calls = turn().tool_calls or []
         calls.append(PastCall(CalledFunction(flat_name(name, item.namespace), arguments), item.call_id))
 
