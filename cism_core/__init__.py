@@ -17,6 +17,7 @@ from cism_core.api.errors import (
 )
 from cism_core.api.options import (
     ActPrecision,
+    Capability,
     DraftLength,
     EngineInfo,
     EngineKeywords,
@@ -33,6 +34,7 @@ from cism_core.api.params import (
     Grammar,
     JsonSchema,
     NamedTool,
+    PoolingKeywords,
     Priority,
     Regex,
     SamplingKeywords,
@@ -44,6 +46,7 @@ from cism_core.engine import Engine
 from cism_core.host.heap import trim_heap, use_one_heap
 from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.pooling import MAX_POOLED_INPUTS, InputType, Pooled
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import PRECISIONS, Model, estimate_memory
 from cism_core.spec.architecture import Architecture
@@ -57,6 +60,7 @@ from cism_core.text.replies import CallArguments, CallStart, Content, Reasoning,
 from cism_core.text.tokenizer import Tokenizer
 
 __all__ = [
+    "MAX_POOLED_INPUTS",
     "MAX_TOP_LOGPROBS",
     "PRECISIONS",
     "THINK_CLOSE",
@@ -65,6 +69,7 @@ __all__ = [
     "Architecture",
     "CallArguments",
     "CallStart",
+    "Capability",
     "ChatPrompt",
     "Checkpoint",
     "Choice",
@@ -80,6 +85,7 @@ __all__ = [
     "GenerationError",
     "Grammar",
     "GrammarError",
+    "InputType",
     "JsonSchema",
     "LoadOptions",
     "Model",
@@ -88,6 +94,8 @@ __all__ = [
     "Option",
     "Output",
     "ParameterError",
+    "Pooled",
+    "PoolingKeywords",
     "Precision",
     "Priority",
     "Progress",

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from cism_core.api.errors import CismError, ContextLengthError, QueueTimeoutError
 from cism_core.api.options import EngineOptions
 from cism_core.api.outputs import FinishReason, Stats, Usage
+from cism_core.api.params import MAX_CHOICES
 from cism_core.cache.manager import CacheManager
 from cism_core.host.fork import held_across_fork
 from cism_core.host.signals import interrupts_deferred
@@ -45,8 +46,10 @@ class _Open:
     private: bool
     spec_k: int | None
     sequences: dict[Task, SequenceState] = field(default_factory=dict)
-    # Choices that wait for the first to score the prompt, so that the scores come before any output.
-    held: list[SequenceState] = field(default_factory=list)
+    # Those that the scheduler has yet to see, in order. Choices wait for the first to score the prompt, so
+    # that the scores come before any output. Inputs beyond `MAX_CHOICES` wait for others to end, so that a
+    # request with thousands takes turns with those that come later.
+    held: dict[SequenceState, None] = field(default_factory=dict)
 
 
 class Core:
@@ -203,11 +206,11 @@ class Core:
         self._unscheduled[request] = now + options.queue_timeout
         salt = _salt(params.cache_salt, private)
         for task in request.unfinished:
-            sequence = entry.sequences[task] = SequenceState(task.tokens, params.priority, salt)
+            sequence = entry.sequences[task] = SequenceState(task.tokens, params.priority, salt, task.atomic)
             self._owners[sequence] = entry, task
             _state_needs(sequence, task, entry.spec_k)
-            if task.index and params.prompt_logprobs is not None:
-                entry.held.append(sequence)
+            if task.index >= (MAX_CHOICES if params.prompt_logprobs is None else 1):
+                entry.held[sequence] = None
             else:
                 self.parts.scheduler.add(sequence, now)
 
@@ -260,13 +263,14 @@ class Core:
             report = task.report(computed)
         except Exception as error:  # noqa: BLE001
             report = task.cut("error", as_failure(error))
-        if entry.held and computed >= len(request.prompt):
-            for other in entry.held:
-                scheduler.add(other, now)
-            entry.held.clear()
         self._deliver(entry, task, report, now)
         if report.error:
             self._end(entry, "error", now, report.error)
+        elif computed >= len(request.prompt):
+            while entry.held and len(entry.sequences) - len(entry.held) < MAX_CHOICES:
+                following = next(iter(entry.held))
+                del entry.held[following]
+                scheduler.add(following, now)
         return len(report.token_ids)
 
     def _apply_aborts(self, now: float) -> None:
@@ -290,8 +294,8 @@ class Core:
             timeline.first_token = now
             request.first_step_tokens = usage.completion_tokens
         is_first_output = report.completion_tokens == len(report.token_ids)
-        if is_first_output and not task.index:
-            usage.cached_tokens = min(entry.sequences[task].cached_tokens, usage.prompt_tokens)
+        if is_first_output and not (task.index and request.prompt):  # choices count their prompt once
+            usage.cached_tokens += min(entry.sequences[task].cached_tokens, usage.prompt_tokens)
         if report.finish_reason:
             self._finish(entry, task, report.finish_reason, now)
         entry.inbox.append(
@@ -318,9 +322,9 @@ class Core:
         request.unfinished.remove(task)
         del self._owners[sequence]
         if sequence in entry.held:
-            entry.held.remove(sequence)
+            del entry.held[sequence]
         else:
-            keep = not entry.private or bool(request.unfinished)
+            keep = not entry.private or bool(request.prompt and request.unfinished)  # for its other choices
             self.parts.scheduler.remove(sequence, keep=keep)
             self.parts.proposer.forget(sequence, keep=keep)
         if request.unfinished:

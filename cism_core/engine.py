@@ -12,10 +12,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cism_core.api.errors import AbortedError, CismError, ParameterError, PromptError, SettingError
-from cism_core.api.options import MAX_DEFAULT_KV_MB, EngineInfo, EngineKeywords, EngineOptions
+from cism_core.api.errors import (
+    AbortedError,
+    CismError,
+    ParameterError,
+    PromptError,
+    SettingError,
+    UnsupportedError,
+)
+from cism_core.api.options import MAX_DEFAULT_KV_MB, Capability, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
-from cism_core.api.params import SamplingKeywords, SamplingParams, ToolChoice
+from cism_core.api.params import PoolingKeywords, SamplingKeywords, SamplingParams, ToolChoice
 from cism_core.cache.groups import blocks_for
 from cism_core.cache.manager import CacheManager
 from cism_core.constraints.compiler import Compiler
@@ -24,6 +31,7 @@ from cism_core.core import Core, Parts
 from cism_core.host.machine import available_memory
 from cism_core.host.signals import interrupts_deferred
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.pooling import InputType, Pooled, PoolPreparer, pooling_params
 from cism_core.preparation import Preparer, Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.fingerprint import engine_fingerprint
@@ -98,7 +106,8 @@ class Engine:
             progress=progress,
         )
         draft = None
-        if checked.draft_model:  # first, so that a wrong one is refused before the long wait
+        # First, so that a wrong one is refused before the long wait.
+        if checked.draft_model and checkpoint.architecture.has_head:
             draft = load_draft_model(
                 checked.draft_model, checkpoint, threads, kernel, local_files_only, progress
             )
@@ -161,6 +170,7 @@ class Engine:
             prefill_chunk_tokens=self.options.prefill_chunk_tokens,
             notices=self._notices,
             draft_model=self._draft.model_id if self._draft else None,
+            capabilities=self._capabilities,
         )
 
     def stats(self) -> Stats:
@@ -175,7 +185,10 @@ class Engine:
 
     def encode(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
         """The ids of a raw prompt, with BOS if the model wants one. Special tokens in it count as such."""
-        return self.tokenizer.encode(text, cancel=cancel)
+        ids = self.tokenizer.encode(text, cancel=cancel)
+        if not self.model.architecture.has_head:  # nothing follows its input, so that gets its end too
+            ids += self.tokenizer.frame().after
+        return ids
 
     def decode(
         self,
@@ -202,6 +215,7 @@ class Engine:
         cancel: threading.Event | None = None,
     ) -> list[int]:
         """The ids of a conversation, rendered by the chat template up to the start of the reply."""
+        self._require("completion")
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
         return self._template.render(messages, tools, variables, cancel=cancel).token_ids
 
@@ -266,6 +280,7 @@ class Engine:
 
     def logits(self, ids: Prompt, all_positions: bool = False) -> NDArray[np.float32]:
         """What predicts the next token, (vocab,), or what each position predicts, (len(ids), vocab)."""
+        self._require("completion")
         request, rows = self._preparer.logits(ids, all_positions)
         self._score([request])
         return rows if all_positions else rows[0]
@@ -275,6 +290,28 @@ class Engine:
         requests = self.prepare_nll(text, window)
         self._score(requests)
         return mean_nll(requests)[0]
+
+    # Embedding and reranking
+
+    def embed(
+        self,
+        texts: Iterable[Prompt],
+        dimensions: int | None = None,
+        input_type: InputType | None = None,
+        **more: Unpack[PoolingKeywords],
+    ) -> NDArray[np.float32]:
+        """A vector for each text, (len(texts), width). `input_type` picks the model's own prompt."""
+        request, vectors = self.prepare_embed(texts, dimensions, input_type, **more)
+        self._score([request])
+        return vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], **more: Unpack[PoolingKeywords]
+    ) -> NDArray[np.float32]:
+        """Each document's relevance to the query, from 0 to 1, in the order given. A long one is cut."""
+        request, scores = self.prepare_rerank(query, documents, **more)
+        self._score([request])
+        return scores
 
     # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
 
@@ -293,6 +330,7 @@ class Engine:
         cancel: threading.Event | None = None,
     ) -> list[Request]:
         """A request for each prompt. They share a grammar's time. Prompt i uses `seed + i * seed_step`."""
+        self._require("completion")
         grammar, budget = self._compiler.compile(params.structure, cancel=cancel), GrammarBudget()
         return [
             self._preparer.generation(
@@ -316,6 +354,7 @@ class Engine:
         cancel: threading.Event | None = None,
     ) -> Request:
         """Renders a conversation into a request. Read each choice's text with `ReplyParser(request.chat)`."""
+        self._require("completion")
         use = tool_use(tools, tool_choice, parallel_tool_calls)
         check = partial(self._preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
@@ -327,7 +366,32 @@ class Engine:
         self, text: Prompt, window: int = 128, *, cancel: threading.Event | None = None
     ) -> list[Request]:
         """Cuts a text into requests that score it. Run them, and then give them to `mean_nll`."""
+        self._require("completion")
         return self._preparer.windows(text, window, cancel)
+
+    def prepare_embed(
+        self,
+        texts: Iterable[Prompt],
+        dimensions: int | None = None,
+        input_type: InputType | None = None,
+        *,
+        cancel: threading.Event | None = None,
+        **more: Unpack[PoolingKeywords],
+    ) -> Pooled:
+        """A request for what `embed` gives, and the array that holds it once the request has ended."""
+        params = pooling_params(**more)
+        return self._pooling("embedding").embeddings(texts, dimensions, input_type, params, cancel)
+
+    def prepare_rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        cancel: threading.Event | None = None,
+        **more: Unpack[PoolingKeywords],
+    ) -> Pooled:
+        """A request for what `rerank` gives, and the array that holds it once the request has ended."""
+        return self._pooling("rerank").scores(query, documents, pooling_params(**more), cancel)
 
     def follow(
         self, requests: Sequence[Request], cancel: threading.Event | None = None
@@ -360,7 +424,7 @@ class Engine:
 
     def complete(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> list[Output]:
         """Runs requests together to their ends. Returns the whole choices of each in turn."""
-        parts: dict[Request, list[list[Output]]] = {r: [[] for _ in range(r.params.n)] for r in requests}
+        parts: dict[Request, list[list[Output]]] = {r: [[] for _ in r.unfinished] for r in requests}
         with closing(self.follow(requests, cancel)) as outputs:
             for output in outputs:
                 parts[output.request][output.index].append(output)
@@ -403,6 +467,18 @@ class Engine:
         except AbortedError:  # the caller expects outputs that end in "abort", and they need no grammar
             return self.prepare_batch(prompts, msgspec.structs.replace(params, structure=None))
 
+    def _require(self, capability: Capability) -> None:
+        if capability not in self._capabilities:
+            able = ", ".join(self._capabilities)
+            raise UnsupportedError(
+                f"{self.model_id} is no model for {capability}. It can do: {able}.", "model"
+            )
+
+    def _pooling(self, purpose: Capability) -> PoolPreparer:
+        self._require(purpose)
+        assert self._pool_preparer
+        return self._pool_preparer
+
     def _score(self, requests: Sequence[Request]) -> None:
         if any(output.finish_reason == "abort" for output in self.follow(requests)):
             raise CismError("The engine was closed before the scores were ready.")
@@ -411,9 +487,13 @@ class Engine:
         checkpoint, architecture = self._checkpoint, self._checkpoint.architecture
         template_source = options.chat_template or checkpoint.chat_template
         template = ChatTemplate(template_source, self.tokenizer)
-        wanted = options.context_length or architecture.max_context
-        if wanted > architecture.max_context:
-            raise SettingError(f"context_length must be at most the model's {architecture.max_context}.")
+        pooler = checkpoint.pooler
+        longest = pooler.max_length if pooler and not architecture.has_head else architecture.max_context
+        wanted = options.context_length or longest
+        if not architecture.has_head:  # the limit may be meant for a chat model that is served beside it
+            wanted = min(wanted, longest)
+        if wanted > longest:
+            raise SettingError(f"context_length must be at most the model's {longest}.")
         megabytes = options.kv_cache_mb or min(available_memory() / 4 / 2**20, MAX_DEFAULT_KV_MB)
         block_bytes = self.model.kv_bytes_per_token * BLOCK_SIZE
         num_blocks = int(megabytes * 2**20 / block_bytes)
@@ -435,17 +515,24 @@ class Engine:
         self.context_length = context_length
         self._fingerprint = engine_fingerprint(self.model, checkpoint, template_source)
         self._notices = checkpoint.notices
+        if options.draft_model and not draft:
+            self._notices += ("It generates no text, so it has no use for the draft model.",)
         if self.context_length < wanted:
             self._notices += (
                 f"The context is clamped from {wanted:,} to {self.context_length:,} tokens, which is all "
                 "that the KV cache holds. Raise --kv-cache-mb for more.",
             )
         self._preparer = Preparer(checkpoint, self.context_length)
+        self._pool_preparer = PoolPreparer(checkpoint, pooler, self.context_length) if pooler else None
+        self._capabilities: tuple[Capability, ...] = (
+            *(("completion", *template.capabilities) if architecture.has_head else ()),
+            *([pooler.purpose] if pooler else []),
+        )
         scheduler = Scheduler(cache, limits, _first_pacer(self.model))
         return Parts(options, self.context_length, cache, scheduler, Proposer(drafter))
 
     def _draft_model_for(self, options: EngineOptions) -> DraftModel | None:
-        if not options.draft_model:
+        if not options.draft_model or not self.model.architecture.has_head:
             return None
         if self._draft and self._draft.source == options.draft_model:
             return self._draft

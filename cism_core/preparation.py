@@ -28,7 +28,7 @@ from cism_core.text.stops import StopScanner, StopStrings
 
 MAX_NLL_WINDOW = 2048
 _SLICE = 1 << 16  # characters
-_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its count
+TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its count
 
 Prompt = str | Sequence[int]
 
@@ -105,7 +105,7 @@ class Preparer:
         at_least = 0
         for end in range(_SLICE, len(text), _SLICE):
             ids = self._checkpoint.tokenizer.encode_marked(text[end - _SLICE : end], cancel=cancel)
-            at_least += len(ids) - _TOKENS_PER_CUT
+            at_least += len(ids) - TOKENS_PER_CUT
             if at_least > self._context_length:
                 raise self._too_long(f"over {at_least}", name)
 

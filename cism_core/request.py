@@ -16,7 +16,8 @@ from cism_core.text.chat import ChatPrompt
 class Request:
     """One prompt and its `params.n` choices. `Engine.prepare` makes it; it can be submitted once.
 
-    After it is made, only the engine's `Core` writes to it.
+    One that pools has no prompt, and a sequence for each of its inputs. Once a request is made, only the
+    engine's `Core` writes to it.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Request:
         self.chat = chat
         self.private = private  # shares no blocks with other requests, and leaves none in the cache
         self.warnings = tuple(warnings)  # what was relaxed or skipped to serve it
-        self.usage = Usage(len(prompt))
+        self.usage = Usage(len(prompt) or sum(len(task.tokens) for task in tasks))
         self.timeline = Timeline()
         self.finish_reason: FinishReason | None = None  # that of the choice that ended last
         # One for each token of the prompt, if asked for. Nothing predicts the first, so it has None.

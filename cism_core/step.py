@@ -86,7 +86,7 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
 
 def _chunk(slot: Slot, task: Task, ask: Ask) -> Chunk:
     end = slot.end + len(ask.draft)
-    return slot.sequence.lease.chunk(slot.start, end, ask.readouts, task.sampler, ask.draft)
+    return slot.sequence.lease.chunk(slot.start, end, ask.readouts, task.sampler, ask.draft, ask.second_text)
 
 
 def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Reading] | None]:

@@ -6,6 +6,7 @@ import pytest
 
 from cism_core import Engine
 from tests import tiny
+from tests.tiny import pooling
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,9 +20,10 @@ def packed_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """`tiny_model(name)` is the shared folder of one of `tiny.TINY_MODELS`. To edit one, use `tiny.build`."""
+    """`tiny_model(name)` is the shared folder of a tiny model. To edit one, `build` another."""
     root = tmp_path_factory.mktemp("models")
-    return functools.cache(lambda name: tiny.build(name, root / f"tiny-{name}"))
+    builders = dict.fromkeys(tiny.TINY_MODELS, tiny.build) | dict.fromkeys(pooling.MODELS, pooling.build)
+    return functools.cache(lambda name: builders[name](name, root / f"tiny-{name}"))
 
 
 @pytest.fixture(scope="session")

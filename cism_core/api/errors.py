@@ -32,7 +32,7 @@ class PromptError(RequestError):
 
 
 class UnsupportedError(PromptError):
-    """A prompt holds something that CISM cannot read, such as an image."""
+    """A request asks for what CISM or the model cannot do, such as to read an image."""
 
 
 class ContextLengthError(RequestError):

@@ -20,6 +20,7 @@ MAX_THREADS = 256
 
 Precision = Literal["fp32", "int8", "hybrid-int4", "hybrid-fp4"]
 ActPrecision = Literal["int8", "fp32"]
+Capability = Literal["completion", "chat", "tools", "thinking", "embedding", "rerank"]
 ThreadCount = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
 DraftLength = Annotated[int, Meta(ge=0, le=MAX_SPEC_K)]
 Progress = Callable[[str, float], None]  # told a stage of a load, and the fraction of it that is done
@@ -144,6 +145,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     prefill_chunk_tokens: int
     notices: tuple[str, ...]  # what to tell the user at start-up
     draft_model: str | None = None
+    capabilities: tuple[Capability, ...] = ()
 
 
 def _check_ranges(options: msgspec.Struct) -> None:

@@ -166,6 +166,14 @@ class SamplingKeywords(TypedDict, total=False):
     cache_salt: str | None
 
 
+class PoolingKeywords(TypedDict, total=False):
+    """The fields of `SamplingParams` that `Engine.embed` and `Engine.rerank` take."""
+
+    truncate_prompt_tokens: int | None  # keeps this many from the start; -1 keeps as many as fit
+    priority: int
+    cache_salt: str | None
+
+
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:
     if value is not None and not low <= value <= high:  # NaN fails too
         span = f"at least {low}" if high == math.inf else f"from {low} to {high}"

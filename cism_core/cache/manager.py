@@ -37,11 +37,12 @@ class Lease:
         readouts: Sequence[Readout] = (),
         sampler: Sampler = _GREEDY,
         draft: Sequence[int] = (),
+        second_text: int | None = None,
     ) -> Chunk:
         """Asks for positions `start` to `end` of the tokens followed by `draft`. They must be reserved."""
         # A draft goes on a copy, so that a sequence's own tokens are always certain.
         tokens = self.tokens + array("i", draft) if draft else self.tokens
-        return Chunk(tokens, start, end, self.block_tables, readouts, sampler)
+        return Chunk(tokens, start, end, self.block_tables, readouts, sampler, second_text)
 
 
 class Match(NamedTuple):

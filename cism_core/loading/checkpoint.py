@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
-from cism_core.loading import safetensors, text_files
-from cism_core.loading.description import describe
-from cism_core.loading.folder import OPTIONAL_FILES, REQUIRED_FILES, check_listing
+from cism_core.loading import pooling, safetensors, text_files
+from cism_core.loading.description import Description, describe
+from cism_core.loading.folder import MODULES_FILE, OPTIONAL_FILES, REQUIRED_FILES, check_listing
 from cism_core.loading.hub import find_snapshot
 from cism_core.loading.identity import FileVersion, checkpoint_identity, file_version
-from cism_core.loading.tensors import balance_head, random_tensors, stored_tensors
+from cism_core.loading.tensors import balance_head, plain_names, random_tensors, stored_tensors
 from cism_core.spec.architecture import Architecture
+from cism_core.spec.pooling import Pooler
 from cism_core.spec.tensors import Tensors
 from cism_core.text.tokenizer import Tokenizer
 
@@ -37,6 +39,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...]  # what to tell the user at start-up
     tokenizer_digest: str = ""  # of its contents alone, unlike `identity`
     file_versions: dict[str, FileVersion] = {}  # of each file that was read, or would have been if it existed
+    pooler: Pooler | None = None  # if it embeds or reranks
 
     def files_changed(self) -> bool:
         """Whether a file has been changed, added or removed since it was opened. Reads none of them."""
@@ -90,20 +93,38 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tup
         *REQUIRED_FILES,
         *OPTIONAL_FILES,
         *weight_files,
+        *pooling.module_files(folder, weights=not random_weights),
         *([safetensors.SINGLE_FILE] if weight_files else []),
     )
     file_versions = {name: file_version(folder / name) for name in watched}
 
     description = describe(folder)
     notices = description.notices + notices
-    if random_weights:
+    stored = None if random_weights else plain_names(safetensors.read_folder(folder))
+    yes_or_no = pooling.asks_yes_or_no(folder, model_id, description)
+    classifies, pooler = pooling.is_classifier(folder), None
+    has_head = description.architecture.has_head and not classifies
+    if (folder / MODULES_FILE).exists() and not _may_have_head(description, stored):
+        has_head = False
+    if classifies:
+        pooler = pooling.read_classifier(folder, description, pooling.Shelf(stored), yes_or_no)
+    elif not yes_or_no:
+        try:
+            pooler = pooling.read_embedder(folder, description, random_weights)
+        except ModelError as error:
+            if not has_head:
+                raise
+            notices += (f"It generates text, and cannot embed: {error}.",)
+    description = replace(description, architecture=replace(description.architecture, has_head=has_head))
+
+    if stored is None:
         tensors = random_tensors(description)
         notices += ("Its weights are random: speed and memory are real, and the text is noise.",)
     else:
-        tensors = stored_tensors(description, safetensors.read_folder(folder))
+        tensors = stored_tensors(description, stored)
     if description.family.outsized_final_norm:
         tensors = balance_head(tensors)
-    architecture = msgspec.structs.replace(description.architecture, tied_head="head" not in tensors)
+    architecture = replace(description.architecture, tied_head=has_head and "head" not in tensors)
 
     tokenizer = text_files.read_tokenizer(folder)
     # Gemma's tokenizer has an image token that its text models lack: a few such are harmless.
@@ -114,6 +135,8 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tup
             f"{architecture.vocab_size:,}; check that they belong together"
         )
     bos_id, eos_ids = text_files.read_ends(folder, tokenizer, token_count)
+    if yes_or_no and not classifies:
+        pooler = pooling.read_yes_or_no(folder, description, tensors, tokenizer)
 
     return Checkpoint(
         model_id=model_id,
@@ -133,4 +156,11 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tup
         notices=notices,
         tokenizer_digest=text_files.digest_tokenizer(folder),
         file_versions=file_versions,
+        pooler=pooler,
     )
+
+
+def _may_have_head(description: Description, stored: dict[str, safetensors.StoredTensor] | None) -> bool:
+    """A decoder that was saved for embedding has no head of its own, and may yet have a tied one."""
+    name = f"{description.family.tensors.get('head')}.weight"
+    return stored is None or description.config.tie_word_embeddings or name in stored

@@ -1,7 +1,7 @@
 """The fields of config.json that decide a model's maths, under the names that Llama uses."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -45,13 +45,20 @@ class Config(msgspec.Struct, kw_only=True):
     no_rope_layers: list[int] | None = None
     no_rope_layer_interval: Size = 4
     sliding_window_pattern: Size = 6
-    rope_local_base_freq: Positive = 10_000.0
+    rope_local_base_freq: Positive | None = 10_000.0
     query_pre_attn_scalar: Positive = 256.0
     position_embedding_type: str | None = None
     attention_multiplier: Positive = 1.0
     embedding_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
+
+    use_bidirectional_attention: bool | None = False
+    type_vocab_size: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
+    pad_token_id: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 1
+    norm_bias: bool = False
+    classifier_pooling: Literal["cls", "mean"] | None = None
+    classifier_activation: str = "gelu"
 
     @property
     def head_size(self) -> int:
@@ -73,11 +80,15 @@ _NEUTRAL: dict[str, object] = {
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
     "is_causal": True,
+    "is_decoder": False,
+    "moe_every_n_layers": 0,
     "per_layer_config": {},
+    "prenorm": False,
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_interleaved": False,
     "rope_interleaved": False,
     "scale_attn_by_inverse_layer_idx": False,
     "scale_attn_weights": True,
-    "use_bidirectional_attention": False,
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _RECURRENT = ("mamba", "surjo", "fwkv", "rwkv", "recurrent", "linear_attention")

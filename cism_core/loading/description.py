@@ -13,14 +13,18 @@ from cism_core.loading.config import (
     unimplemented_options,
     unsupported,
 )
-from cism_core.loading.families import FAMILIES, Family
+from cism_core.loading.encoder_families import ENCODER_FAMILIES
+from cism_core.loading.families import DECODER_FAMILIES, Family
 from cism_core.loading.files import convert, read_json
 from cism_core.spec.architecture import Architecture
-from cism_core.spec.layers import Activation, Attention, Layer, Mlp
+from cism_core.spec.layers import Activation, Attention, Layer, Mlp, TwoWayAttention
+
+FAMILIES = DECODER_FAMILIES | ENCODER_FAMILIES
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -46,8 +50,11 @@ def describe(folder: Path) -> Description:
     if family is None:
         refuse_unsupported(stated)  # for a more telling reason, if there is one
         raise ModelError(f"its model_type is {model_type!r}; choose one of {', '.join(sorted(FAMILIES))}")
+    stated = {new: stated[old] for old, new in family.old_names.items() if stated.get(old)} | stated
     read = COMMON_FIELDS | family.reads | family.renames.keys()
     fields = {name: value for name, value in stated.items() if name in read}
+    if family.defaults.get("use_bidirectional_attention") and not fields.get("is_causal"):
+        fields.pop("is_causal", None)
     refuse_unsupported(fields)
     fields = {**family.defaults, **fields}
     fields |= {ours: fields[theirs] for theirs, ours in family.renames.items() if theirs in fields}
@@ -56,7 +63,9 @@ def describe(folder: Path) -> Description:
     layers = _layers(config, family)
     notices = []
     settings = rope.read_settings(config, (config.rope_parameters or {}).get("full_attention"))
-    context = rope.context_length(config, settings)
+    context = rope.context_length(config, settings) - family.first_position(config)
+    if context < 1:
+        raise ModelError("max_position_embeddings in config.json leaves no position for a token")
     if settings.rope_type in rope.LENGTH_DEPENDENT:
         notices.append(
             f"Its {settings.rope_type} rope changes with the length past {context:,} tokens, which would "
@@ -79,6 +88,9 @@ def describe(folder: Path) -> Description:
         norm_eps=config.rms_norm_eps,
         biases=_biases(config, family),
         learned_positions="position_embedding" in family.tensors,
+        first_position=family.first_position(config),
+        token_types=config.type_vocab_size,
+        has_head=not config.use_bidirectional_attention,
     )
     architecture = msgspec.structs.replace(architecture, **family.scales(config))
     return Description(config, family, architecture, tuple(notices))
@@ -93,7 +105,8 @@ def _layers(config: Config, family: Family) -> tuple[Layer, ...]:
     if config.head_size == 0:
         raise ModelError("num_attention_heads in config.json must not exceed hidden_size")
 
-    attention = Attention(
+    two_way, post_norm = config.use_bidirectional_attention, family.norms_that_stay == "all"
+    attention = (TwoWayAttention if two_way else Attention)(
         heads=config.num_attention_heads,
         kv_heads=kv_heads,
         head_size=config.head_size,
@@ -106,14 +119,20 @@ def _layers(config: Config, family: Family) -> tuple[Layer, ...]:
         activation=_ACTIVATIONS[config.hidden_act],
         gated="gate" in family.tensors,
         branch_norm="down_norm" in family.tensors,
+        norm_stays=post_norm,
     )
-    return tuple(
-        Layer(msgspec.structs.replace(attention, rope=positioning.rope, window=positioning.window), mlp)
-        for positioning in family.layers(config)
-    )
+    layers: list[Layer] = []
+    for rotation, window in family.layers(config):
+        if window and two_way:  # the config gives its whole width
+            window = window // 2 + 1
+        norm_stays = post_norm or (family.norms_that_stay == "first" and not layers)
+        mixer = msgspec.structs.replace(attention, rope=rotation, window=window, norm_stays=norm_stays)
+        layers.append(Layer(mixer, mlp))
+    return tuple(layers)
 
 
 def _biases(config: Config, family: Family) -> frozenset[str]:
     attention = ("query", "key", "value", "output") if config.attention_bias else ()
     mlp = ("gate", "up", "down") if config.mlp_bias else ()
-    return frozenset((*family.biases, *attention, *mlp))
+    norms = ("attention_norm", "mlp_norm", "final_norm") if config.norm_bias else ()
+    return frozenset((*family.biases, *attention, *mlp, *norms))

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.loading.folder import OPTIONAL_FILES, REQUIRED_FILES, check_listing
+from cism_core.loading.pooling import module_files
 from cism_core.loading.safetensors import weight_files
 
 # Seconds to wait for the list of files: for a model that cannot load without it, and for one that can.
@@ -37,6 +38,7 @@ def download(
                 revision = folder.name  # the commit: a branch might move meanwhile
         _record_absent(folder, listing)
         check(folder)
+        _fetch_modules(repository, folder, listing, weights)
 
         names = weight_files(folder) if weights else []
         for index, name in enumerate(names):
@@ -52,6 +54,13 @@ def download_optional_files(repository: str, folder: Path) -> None:
             if name in listing:
                 _fetch(repository, name, folder.name, _bar_class(None))
         _record_absent(folder, listing)
+        _fetch_modules(repository, folder, listing, weights=True)
+
+
+def _fetch_modules(repository: str, folder: Path, listing: set[str], weights: bool) -> None:
+    for name in module_files(folder, weights=weights):
+        if name in listing:
+            _fetch(repository, name, folder.name, _bar_class(None))
 
 
 def _list_files(repository: str, revision: str, timeout: float) -> set[str]:

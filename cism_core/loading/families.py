@@ -1,4 +1,4 @@
-"""Each family of models, as its differences from Llama."""
+"""A family of models is its differences from Llama. These are the decoders."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,10 +12,12 @@ from cism_core.loading.config import Config, unsupported
 from cism_core.loading.files import convert
 from cism_core.loading.rope import build_rope
 from cism_core.spec.layers import Rope
+from cism_core.spec.pooling import DenseActivation, PoolingMode
 
 T = TypeVar("T")
 
-# Our parts to their tensors' names; "{}" is the layer. Parts that share a name are stacked in this order.
+# Our parts to their tensors' names; "{}" is the layer, and "{previous}" the one before it, or the last.
+# Parts that share a name are stacked in this order.
 _LLAMA_TENSORS = {
     "embedding": "embed_tokens",
     "final_norm": "norm",
@@ -54,6 +56,16 @@ class Positioning(NamedTuple):
     window: int | None = None
 
 
+class Classifier(NamedTuple):
+    """A family's classification head: how it pools, and the names of its layers in their order of use."""
+
+    mode: PoolingMode
+    score: str
+    dense: str | None = None  # before `score`, and followed by `activation` and then `norm`
+    activation: DenseActivation = "identity"
+    norm: str | None = None
+
+
 def _per_layer(config: Config, name: str, values: list[T]) -> list[T]:
     if len(values) != config.num_hidden_layers:
         raise ModelError(
@@ -62,7 +74,7 @@ def _per_layer(config: Config, name: str, values: list[T]) -> list[T]:
     return values
 
 
-def _windows(config: Config, slides: Iterable[bool]) -> list[int | None]:
+def layer_windows(config: Config, slides: Iterable[bool]) -> list[int | None]:
     """Each layer's window. `slides` is the family's rule, for configs without `layer_types`."""
     if config.layer_types is not None:
         for kind in _per_layer(config, "layer_types", config.layer_types):
@@ -78,12 +90,12 @@ def _full_layers(config: Config) -> list[Positioning]:
 
 def _sliding_layers(config: Config) -> list[Positioning]:
     rope = build_rope(config)
-    return [Positioning(rope, window) for window in _windows(config, [True] * config.num_hidden_layers)]
+    return [Positioning(rope, window) for window in layer_windows(config, [True] * config.num_hidden_layers)]
 
 
 def _qwen_layers(config: Config) -> list[Positioning]:
     rope = build_rope(config)
-    windows = _windows(config, (n >= config.max_window_layers for n in range(config.num_hidden_layers)))
+    windows = layer_windows(config, (n >= config.max_window_layers for n in range(config.num_hidden_layers)))
     return [Positioning(rope, window if config.use_sliding_window else None) for window in windows]
 
 
@@ -91,7 +103,7 @@ def _smollm3_layers(config: Config) -> list[Positioning]:
     rope = build_rope(config)
     regular = [(n + 1) % config.no_rope_layer_interval for n in range(config.num_hidden_layers)]
     rotates = _per_layer(config, "no_rope_layers", config.no_rope_layers or regular)  # 0 is "no rope"
-    windows = _windows(config, (config.use_sliding_window and not flag for flag in rotates))
+    windows = layer_windows(config, (config.use_sliding_window and not flag for flag in rotates))
     return [
         Positioning(rope if flag else None, window) for flag, window in zip(rotates, windows, strict=True)
     ]
@@ -107,7 +119,7 @@ def _gemma_layers(config: Config) -> list[Positioning]:
     near = {"rope_theta": config.rope_local_base_freq, **sections.get("sliding_attention", {})}
     far_rope, near_rope = build_rope(config, far), build_rope(config, near)
     local = ((n + 1) % config.sliding_window_pattern > 0 for n in range(config.num_hidden_layers))
-    return [Positioning(near_rope if window else far_rope, window) for window in _windows(config, local)]
+    return [Positioning(near_rope if window else far_rope, window) for window in layer_windows(config, local)]
 
 
 def _unrotated_layers(config: Config) -> list[Positioning]:
@@ -131,6 +143,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
     reads: frozenset[str] = _LLAMA_LIKE | _BIASES  # config fields; it ignores others, as transformers does
     renames: Mapping[str, str] = {}  # more that it reads: their name to Llama's
+    old_names: Mapping[str, str] = {}  # for fields that it reads, which count where today's is left out
     defaults: Mapping[str, object] = {}  # for config fields that are left out
     layers: Callable[[Config], list[Positioning]] = _full_layers
     attention_scale: Callable[[Config], float] = lambda config: 1 / math.sqrt(config.head_size)
@@ -141,6 +154,11 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     norm_offset: float = 0.0  # added to stored norm weights
     transposed: bool = False  # a layer's matrices are stored as (inputs, outputs)
     outsized_final_norm: bool = False  # a few of its gains are over ten times the rest
+    norms_that_stay: Literal["none", "first", "all"] = "none"  # see `Sublayer.norm_stays`
+    first_norm: str | None = None  # the tensor of layer 0's `attention_norm`, if it breaks the pattern
+    first_position: Callable[[Config], int] = lambda _: 0
+    unused: str | None = None  # a pattern for stored tensors that serve other uses of the model
+    classifier: Classifier = Classifier("lasttoken", "score")
 
 
 _GEMMA = Family(
@@ -185,7 +203,7 @@ _GRANITE = Family(
 )
 _QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
-FAMILIES = {
+DECODER_FAMILIES = {
     "llama": Family(),
     "mistral": Family(
         reads=_LLAMA_LIKE | _WINDOWS,

@@ -23,15 +23,20 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path.name} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
 
 
+def read_json_value(path: Path) -> object:
+    """Whatever a JSON file holds."""
+    try:
+        # Not msgspec: transformers writes Infinity and NaN, which only this parser takes.
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path.name} is not valid JSON ({error}); fix it or download it again") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file; empty if there is no such file."""
     if not path.exists():
         return {}
-    try:
-        # Not msgspec: transformers writes Infinity and NaN, which only this parser takes.
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path.name} is not valid JSON ({error}); fix it or download it again") from None
+    value = read_json_value(path)
     if not isinstance(value, dict):
         raise ModelError(f"{path.name} must hold a JSON object")
     return value

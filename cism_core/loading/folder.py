@@ -7,11 +7,14 @@ from cism_core.loading.safetensors import INDEX_FILE, SINGLE_FILE
 
 REQUIRED_FILES = ("config.json", "tokenizer.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+MODULES_FILE = "modules.json"
+SENTENCE_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json", MODULES_FILE)
 OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     *TEMPLATE_FILES,
+    *SENTENCE_FILES,
     INDEX_FILE,
 )
 USE_THE_ORIGINAL = "name the safetensors original instead, which CISM quantises itself"

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
-from cism_core.loading.folder import REQUIRED_FILES, TEMPLATE_FILES
+from cism_core.loading.encoder_families import ENCODER_FAMILIES
+from cism_core.loading.files import read_json
+from cism_core.loading.folder import REQUIRED_FILES, SENTENCE_FILES, TEMPLATE_FILES
+from cism_core.loading.pooling import module_files
 from cism_core.loading.safetensors import weight_files
 from cism_core.loading.text_files import read_chat_template
 
@@ -67,6 +70,7 @@ def _cached_folder(repository: str, revision: str, weights: bool) -> Path | None
         return None
     folder = Path(config).parent
     needed = [*REQUIRED_FILES, *(weight_files(folder) if weights else ())]
+    needed += module_files(folder, weights=weights)
     return folder if all((folder / name).is_file() for name in needed) else None
 
 
@@ -88,7 +92,7 @@ def _complete(repository: str, folder: Path, offline: str | None) -> tuple[str, 
             return ()
     return (
         f"It is loaded without {', '.join(missing)}, which the model may have and the cache does not. So its "
-        f"chat template, end tokens or sampling defaults may be missing: {reason}.",
+        f"chat template, end tokens, sampling defaults or pooling may be missing: {reason}.",
     )
 
 
@@ -97,7 +101,10 @@ def _possibly_missing(repository: str, folder: Path) -> list[str]:
     from huggingface_hub import errors, try_to_load_from_cache
 
     wanted = ["tokenizer_config.json", "generation_config.json"]
-    if read_chat_template(folder) is None:
+    is_encoder = str(read_json(folder / "config.json").get("model_type")) in ENCODER_FAMILIES
+    if is_encoder or re.search("embed|rerank", repository, re.IGNORECASE):
+        wanted += SENTENCE_FILES
+    if not is_encoder and read_chat_template(folder) is None:
         wanted += TEMPLATE_FILES
     unknown = [
         name for name in wanted if try_to_load_from_cache(repository, name, revision=folder.name) is None

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from cism_core.spec.architecture import Architecture
-from cism_core.spec.layers import Layer
+from cism_core.spec.layers import Layer, TwoWayAttention
 
 FileVersion = str | tuple[str, int, int] | None
 
@@ -31,12 +31,22 @@ def spell_architecture(model: Architecture) -> str:
         f"norm={model.norm!r}, norm_eps={model.norm_eps!r}, activation={model.activation!r}, "
         f"attention_scale={model.attention_scale!r}, embedding_scale={model.embedding_scale!r}, "
         f"residual_scale={model.residual_scale!r}, logit_scale={model.logit_scale!r})"
+        + _spell_later(first_position=model.first_position, token_types=model.token_types)
     )
 
 
 def _spell_layer(layer: Layer) -> str:
     rope = layer.rope and f"Rope(frequencies={layer.rope.frequencies!r}, magnitude={layer.rope.magnitude!r})"
-    return f"Layer(rope={rope}, window={layer.window})"
+    return f"Layer(rope={rope}, window={layer.window})" + _spell_later(
+        two_way=isinstance(layer.mixer, TwoWayAttention),
+        mixer_norm_stays=layer.mixer.norm_stays,
+        feed_forward_norm_stays=layer.feed_forward.norm_stays,
+    )
+
+
+def _spell_later(**settings: int) -> str:
+    """Settings that the first format lacked, and whose default is zero or false."""
+    return "".join(f" {name}={value}" for name, value in settings.items() if value)
 
 
 def file_version(path: Path) -> FileVersion:

@@ -16,7 +16,7 @@ from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor
 from cism_core.spec.tensors import Tensor, Tensors, TensorSpec
 
 # Wrapper classes put these before the names of the text model's tensors.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model|_orig_mod)\.)*")
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|_orig_mod|bert|roberta|nomic_bert)\.)*")
 # Buffers that transformers recomputes, and the parts that only images pass through.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(vision_tower|multi_modal_projector)\.")
 
@@ -100,11 +100,22 @@ def random_tensors(description: Description) -> Tensors:
     return {spec.name: _Random(spec) for spec in specs if not (tied and spec.role == "head")}
 
 
+def plain_names(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The same tensors, without the prefixes of wrappers, and with today's names for those of old norms."""
+    return {
+        _WRAPPERS.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): tensor
+        for name, tensor in stored.items()
+    }
+
+
 def stored_tensors(description: Description, stored: dict[str, StoredTensor]) -> Tensors:
     """Checks that the files hold just the tensors that the config calls for, in their shapes."""
     family, layout = description.family, _layout(description)
-    found = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
-    found = {name: tensor for name, tensor in found.items() if not _UNUSED.search(name)}
+    found = {
+        name: tensor
+        for name, tensor in stored.items()
+        if not _UNUSED.search(name) and not (family.unused and re.search(family.unused, name))
+    }
     for tensor in found.values():
         if tensor.dtype not in FLOAT_SIZES:
             raise ModelError(
@@ -112,8 +123,10 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
             )
 
     # Tied weights may be stored under either name, or both. If both differ, they are not tied.
-    embedding, head = (f"{family.tensors[part]}.weight" for part in ("embedding", "head"))
-    if description.config.tie_word_embeddings:
+    embedding, head = (f"{family.tensors.get(part)}.weight" for part in ("embedding", "head"))
+    if not description.architecture.has_head:
+        found.pop(head, None)
+    elif description.config.tie_word_embeddings:
         if head in found and (embedding not in found or _equal(found[embedding], found[head])):
             found[embedding] = found.pop(head)
         if head not in found:
@@ -147,11 +160,12 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
 
 def _layout(description: Description) -> dict[str, list[TensorSpec]]:
     """For each tensor that the files should hold, the parts that are stacked in it."""
-    patterns, model = description.family.tensors, description.architecture
+    family, model = description.family, description.architecture
+    patterns = family.tensors
     by_part = defaultdict(list)
     for spec in model.tensors().values():
         by_part[spec.part].append(spec)
-    if unread := patterns.keys() - by_part.keys():
+    if unread := patterns.keys() - by_part.keys() - {"head"}:
         raise ModelError(
             f"the family {model.model_type} names a tensor for {min(unread)!r}, which no layer reads"
         )
@@ -162,7 +176,11 @@ def _layout(description: Description) -> dict[str, list[TensorSpec]]:
     for part, pattern in patterns.items():
         for spec in by_part[part]:
             suffix = "bias" if spec.role == "bias" else "weight"
-            layout[f"{pattern.format(spec.layer)}.{suffix}"].append(spec)
+            previous = (len(model.layers) if spec.layer is None else spec.layer) - 1
+            name = pattern.format(spec.layer, previous=previous)
+            if (spec.layer, part) == (0, "attention_norm"):
+                name = family.first_norm or name
+            layout[f"{name}.{suffix}"].append(spec)
     return dict(layout)
 
 

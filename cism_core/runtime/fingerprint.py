@@ -3,6 +3,7 @@
 import hashlib
 
 import msgspec
+import numpy as np
 
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.runtime.model import Model
@@ -19,5 +20,6 @@ def engine_fingerprint(model: Model, checkpoint: Checkpoint, chat_template: str 
         ascii(chat_template),
         sorted(checkpoint.eos_ids),
         sorted(checkpoint.sampling_defaults.items()),
+        *([checkpoint.pooler] if checkpoint.pooler else []),
     )
-    return "fp_" + hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+    return "fp_" + hashlib.sha256(msgspec.msgpack.encode(facts, enc_hook=np.ndarray.tobytes)).hexdigest()[:16]

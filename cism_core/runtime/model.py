@@ -75,6 +75,11 @@ class Model:
         self.quantization = _DESCRIPTIONS[precision]
         self.cache_path: Path | None = None  # where the packed weights are on disk, if they are
         threads = machine.default_threads()[0] if threads is None else _checked_threads(threads)
+        if precision.startswith("hybrid") and not self.architecture.has_head:
+            raise SettingError(
+                f"{checkpoint.model_id} cannot write the text that 4-bit weights are calibrated on: choose "
+                "int8 or fp32."
+            )
         _check_memory(checkpoint, precision)
 
         weights = Weights(plan_packing(checkpoint.architecture, precision))

@@ -47,11 +47,16 @@ def deal(running: Sequence[SequenceState], limits: Limits, pacer: Pacer, shared:
     answer_is_near = bool(overtakers) and _ends_in_a_lone_step(overtakers[0], pacer)
     pace = SHARED if streams or shared or answer_is_near else ALONE
     budget = Budget(pacer, limits.max_batch_tokens, pacer.work_within(pace))
+    first_in_line = [*streams[:1], *prompts[:1]]
     slots: dict[SequenceState, Slot] = {}
 
     def serve(sequence: SequenceState, budget: Budget) -> None:
         start = sequence.lease.computed
         slot = slots.setdefault(sequence, Slot(sequence, start, start))
+        if sequence.atomic:  # the first in line goes even if it is too large for any step
+            if slot.end == start and budget.spend_all(sequence.remaining, sequence in first_in_line):
+                slot.end = len(sequence.tokens)
+            return
         furthest = min(len(sequence.tokens), start + limits.prefill_chunk_tokens)
         slot.end += budget.spend(slot.end, furthest - slot.end)
 

@@ -66,10 +66,17 @@ class Budget:
         if count > self.assured:
             affordable = self.pacer.tokens_within(self.work, start)
             count = min(count, max(affordable - affordable % LEAST_TOKENS, self.assured))
-        self.tokens -= count
-        self.work -= self.pacer.work(start, start + count)
-        self.assured = max(self.assured - count, 0)
+        self._pay(start, count)
         return count
+
+    def spend_all(self, count: int, regardless: bool) -> bool:
+        """Pays for a whole sequence if it can, or `regardless`. Says whether it did."""
+        paid = regardless or count <= min(
+            self.tokens, max(self.pacer.tokens_within(self.work, 0), self.assured)
+        )
+        if paid:
+            self._pay(0, count)
+        return paid
 
     def halve(self) -> "Budget":
         """Moves half of everything into a new budget."""
@@ -84,3 +91,8 @@ class Budget:
         self.tokens += half.tokens
         self.work += half.work
         self.assured += half.assured
+
+    def _pay(self, start: int, count: int) -> None:
+        self.tokens = max(self.tokens - count, 0)
+        self.work -= self.pacer.work(start, start + count)
+        self.assured = max(self.assured - count, 0)

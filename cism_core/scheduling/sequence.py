@@ -12,10 +12,11 @@ class SequenceState:
     scheduler's.
     """
 
-    def __init__(self, tokens: "array[int]", priority: int, salt: bytes = b"") -> None:
+    def __init__(self, tokens: "array[int]", priority: int, salt: bytes = b"", atomic: bool = False) -> None:
         self.tokens = tokens
         self.priority = priority
         self.salt = salt  # only sequences with equal salts share the cache
+        self.atomic = atomic  # a step computes all of it or none
         self.reusable = len(tokens) - 1  # tokens that nothing is read out from: the cache may supply them
         self.lookahead = 0  # how many draft tokens it could use in a step
 

@@ -37,6 +37,8 @@ class Decode:
     and wait for their scores: like the prompt's, they are known before they are computed.
     """
 
+    atomic = False
+
     def __init__(self, goal: Goal, sampler: Sampler, context_length: int) -> None:
         self.index = sampler.choice
         self.tokens = array("i", goal.prompt)

@@ -20,6 +20,7 @@ class Score:
 
     draft_room = 0
     guess = ()
+    atomic = False
     sampler = Sampler()
 
     def __init__(

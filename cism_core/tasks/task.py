@@ -16,6 +16,7 @@ class Ask(msgspec.Struct):
 
     readouts: Sequence[Readout]
     draft: Sequence[int] = ()  # tokens to check after the known ones
+    second_text: int | None = None  # as in `Chunk`
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -37,9 +38,10 @@ class Task(Protocol):
     Each step calls `ask` and `accept` on the engine thread, either side of the model, and then `report`.
     """
 
-    index: int  # which of its request's choices it is
+    index: int  # which of its request's choices, or inputs, it is
     tokens: "array[int]"  # those that are certain; it only ever appends
     sampler: Sampler
+    atomic: bool  # all its tokens must be computed in one step
 
     @property
     def reusable(self) -> int:

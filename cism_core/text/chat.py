@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from cism_core.api.errors import ParameterError, PromptError, check_cancel
+from cism_core.api.options import Capability
 from cism_core.text.formats import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -48,6 +49,9 @@ class ChatTemplate:
         source = source or ""
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self._thinks = THINK_OPEN in source or THINK_CLOSE in source
+        self.capabilities: tuple[Capability, ...] = ("chat", "tools") if source else ()
+        if self._thinks:
+            self.capabilities += ("thinking",)
 
         # Special tokens are never a caller's to write. The tags of calls, results and thoughts are for
         # the system and the assistant, who may quote them, and not for users and tools.

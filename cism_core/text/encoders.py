@@ -64,6 +64,11 @@ class Encoder:
         )  # `encode` holds it
         return np.array(encoding.ids, np.uint32)
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids of two short texts with all that the model wants around them, and the type of each id."""
+        (encoding,) = self._tokenizer.encode_batch([(first, second)], add_special_tokens=True)
+        return list(encoding.ids), list(encoding.type_ids)
+
     def spelling(self, token: int) -> str:
         """The token as the vocabulary writes it, or nothing if there is none."""
         return self._tokenizer.id_to_token(token) or ""

@@ -39,6 +39,7 @@ class _Decoder(msgspec.Struct):
     decoders: list["_Decoder"] = []
     start: int = 0  # of a Strip: how many leading spaces go
     prepend_scheme: str = "always"  # of a Metaspace
+    prefix: str = "##"  # of a WordPiece: marks a piece that continues a word
 
 
 class _Outline(msgspec.Struct):
@@ -46,6 +47,15 @@ class _Outline(msgspec.Struct):
 
     added_tokens: list[AddedToken] = []
     decoder: _Decoder | None = None
+
+
+class Framing(msgspec.Struct, frozen=True):
+    """The special tokens that a model wants around a text, or around and between a pair."""
+
+    before: list[int]
+    after: list[int]
+    between: list[int] = []
+    second_type_from: int | None = None  # where the second type starts, counted from the second text
 
 
 class Tokenizer:
@@ -68,14 +78,16 @@ class Tokenizer:
         steps = [outline.decoder, *outline.decoder.decoders] if outline.decoder else []
         kinds = {step.type for step in steps} - {"Sequence"}
         self._byte_level = kinds == {"ByteLevel"}
-        if not self._byte_level and not (
+        self._continuation = steps[-1].prefix if kinds == {"WordPiece"} else None
+        if not (self._byte_level or self._continuation) and not (
             kinds and kinds <= {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
         ):
             raise ModelError(
-                f"tokenizer.json decodes with {sorted(kinds)}; CISM reads byte-level BPE and SentencePiece"
+                f"tokenizer.json decodes with {sorted(kinds)}; CISM reads byte-level BPE, SentencePiece and "
+                "WordPiece"
             )
         # SentencePiece puts a space before a text, and takes it off again.
-        self.strips_first_space = any(
+        self.strips_first_space = bool(self._continuation) or any(
             step.start
             if step.type == "Strip"
             else step.type == "Metaspace" and step.prepend_scheme != "never"
@@ -120,6 +132,21 @@ class Tokenizer:
                 ids += shared[piece[start : start + _SLICE]].tolist()
         return ids
 
+    def frame(self, pair: bool = False) -> Framing:
+        """What the model wants around an input, judged by how a probe is encoded."""
+        first, second = self.encode_marked("a"), self.encode_marked("b")
+        if not pair:
+            ids = self._encoder.encode("a", framed=True).tolist()
+            start = ids.index(first[0])
+            return Framing(ids[:start], ids[start + len(first) :])
+        ids, types = self._encoder.encode_pair("a", "b")
+        first_end = ids.index(first[0]) + len(first)
+        start = ids.index(second[0], first_end)
+        second_type_from = types.index(1) - start if 1 in types else None
+        return Framing(
+            ids[: first_end - len(first)], ids[start + len(second) :], ids[first_end:start], second_type_from
+        )
+
     def encode_continuation(self, text: str) -> list[int]:
         """Text from the middle of a reply: no BOS, no added space, and no special tokens."""
         lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
@@ -135,6 +162,9 @@ class Tokenizer:
                 return piece.translate(_TO_LATIN1).encode("latin-1")
             except UnicodeEncodeError:  # a word put into the vocabulary as plain text
                 return piece.encode()
+        if self._continuation and piece:
+            continues = piece.startswith(self._continuation)
+            return (piece.removeprefix(self._continuation) if continues else f" {piece}").encode()
         if _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()

@@ -5,7 +5,8 @@ import pytest
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.checkpoint import open_checkpoint
-from cism_core.loading.families import FAMILIES, Family
+from cism_core.loading.description import FAMILIES
+from cism_core.loading.families import Family
 from tests import reference, tiny
 from tests.tiny.weights import encode_safetensors, make_tensors
 
@@ -227,7 +228,7 @@ def test_a_models_own_code_is_never_run(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "falcon"}, "'falcon'; choose one of gemma3, gemma3_text, gpt2, granite,"),
+        ({"model_type": "falcon"}, "'falcon'; choose one of bert, gemma3, gemma3_text, gpt2, granite,"),
         ({"model_type": None}, "choose one of"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),

@@ -14,7 +14,7 @@ def another(value):
         case bool():
             return not value
         case int() | float() | str() | tuple():
-            return value * 2
+            return value * 2 or 1
         case frozenset():
             return value ^ {"up"}
         case Rope():

@@ -191,7 +191,7 @@ def test_the_older_sentencepiece_layout_encodes_as_the_newer_does(checkpoint):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True}}, "WordPiece"),
+        ({"decoder": {"type": "BPEDecoder", "suffix": "</w>"}}, "BPEDecoder"),
         ({"pre_tokenizer": {"type": "Unheard"}}, "not valid"),
         ({"model": 3}, "not valid"),
     ],

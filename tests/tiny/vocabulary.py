@@ -74,3 +74,55 @@ def sentencepiece():
         pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
         decoder={"type": "Sequence", "decoders": decoders},
     )
+
+
+def framed(tokenizer, single, pair):
+    """The tokenizer with templates like "[CLS] A [SEP] B:1", where a number is a token type."""
+    ids = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+
+    def template(text):
+        parts = [(*part.split(":"), 0)[:2] for part in text.split()]
+        return [
+            {"SpecialToken" if name in ids else "Sequence": {"id": name, "type_id": int(kind)}}
+            for name, kind in parts
+        ]
+
+    special = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in ids.items()}
+    processor = {"single": template(single), "pair": template(pair), "special_tokens": special}
+    return tokenizer | {"post_processor": {"type": "TemplateProcessing", **processor}}
+
+
+def _with_specials_first(specials, **parts):
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": n, "content": content, "special": True, **flags} for n, content in enumerate(specials)]
+    return {"version": "1.0", "added_tokens": added, **parts}
+
+
+def wordpiece():
+    specials, letters = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], list(map(chr, range(33, 127)))
+    pieces = dict.fromkeys([*specials, *letters, *("##" + letter for letter in letters), *WORDS.split()])
+    model = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
+    tokenizer = _with_specials_first(
+        specials,
+        normalizer={"type": "BertNormalizer", **cleaning},
+        pre_tokenizer={"type": "BertPreTokenizer"},
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+        model={"type": "WordPiece", "vocab": {piece: n for n, piece in enumerate(pieces)}, **model},
+    )
+    return framed(tokenizer, "[CLS] A [SEP]", "[CLS] A [SEP] B:1 [SEP]:1")
+
+
+def unigram():
+    specials = ["<s>", "<pad>", "</s>", "<unk>"]
+    pieces = [*specials, "▁", *map(chr, range(33, 127)), *("▁" + word for word in WORDS.split())]
+    space = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    model = {
+        "type": "Unigram",
+        "unk_id": 3,
+        "vocab": [[piece, -1 - n / 100] for n, piece in enumerate(pieces)],
+    }
+    tokenizer = _with_specials_first(
+        specials, normalizer=None, pre_tokenizer=space, decoder=space, model=model
+    )
+    return framed(tokenizer, "<s> A </s>", "<s> A </s> </s> B </s>")

@@ -68,10 +68,14 @@ def _llama_shapes(config):
 
 
 def make_tensors(config):
-    """Norms far from one, biases far from zero, and attention sharp enough for positions to matter."""
     family = config["model_type"]
+    return seeded(family, (_gpt2_shapes if family == "gpt2" else _llama_shapes)(config))
+
+
+def seeded(family, shapes):
+    """Norms far from one, biases far from zero, and attention sharp enough for positions to matter."""
     tensors = {}
-    for name, shape in (_gpt2_shapes if family == "gpt2" else _llama_shapes)(config).items():
+    for name, shape in shapes.items():
         values = _noise(f"{family} {name}", shape)
         if name.endswith(".bias"):
             tensors[name] = values / 4

@@ -1,0 +1,27 @@
+"""Texts to embed and to rank. `python -m tests.reference.make_pooling` writes what others make of them."""
+
+from tests.tiny.vocabulary import WORDS
+
+REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+REAL_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+def words(count):
+    """A text of that many tokens, in each of the tiny vocabularies."""
+    known = WORDS.split()
+    return " ".join(known[(n * n * 7 + n * 3) % len(known)] for n in range(count))
+
+
+# Past one span of attention and one slice, past two, and past what the models take.
+TINY_TEXTS = ["a", "Hello, wörld: 日本 x1!", words(270), words(530), words(900)]
+TINY_QUERY = "what is the weather?"
+
+QUERY = "When does the ferry leave?"
+PASSAGES = [
+    "The ferry leaves at nine, and comes back before the evening tide.",
+    "Boats sail twice a day in summer; in winter, only if the river is calm.",
+    "Roses are red.",
+    "def area(r):\n\treturn 3.14159 * r ** 2  # naïve, Zürich, 東京 🙂",
+    "Nobody spoke much at that hour, while the baker, the nurse and a boy with a cello waited to cross. "
+    * 30,
+]
