@@ -8,7 +8,7 @@ OLDEST ?= $(VENV)/oldest
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
-.PHONY: serve test lint profile peer quality bench soak cluster test-clients test-console test-cluster
+.PHONY: serve test lint profile peer quality bench soak fuzz harm cluster test-clients test-console test-cluster
 .PHONY: test-emulated test-install test-oldest test-transformers sanitize wheel clean
 
 serve: $(VENV)/.built
@@ -84,6 +84,13 @@ bench: $(VENV)/.built
 
 soak: $(VENV)/.built
 	@$(BIN)/python -m bench.soak $(call options,MODEL DURATION CLIENTS) $(ARGS)
+
+fuzz: $(VENV)/.extra-test
+	@$(BIN)/python -m bench.fuzz $(call options,MODEL DURATION SEED) $(ARGS)
+
+# Linux only.
+harm: $(VENV)/.built
+	@$(BIN)/python -m bench.harm $(call options,MODEL CASES) $(ARGS)
 
 cluster: $(VENV)/.extra-cluster
 	$(BIN)/cism cluster $(MODEL) $(ARGS)

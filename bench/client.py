@@ -67,9 +67,9 @@ class Client:
 
     @contextmanager
     def send(
-        self, path: str, body: Json | bytes | None = None
+        self, path: str, body: Json | bytes | None = None, timeout: float = 900
     ) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             payload = msgspec.json.encode(body) if isinstance(body, dict) else body
             headers = {"Content-Type": "application/json", "Connection": "close"}
             connection.request("GET" if body is None else "POST", path, payload, headers)

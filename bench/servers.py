@@ -38,6 +38,16 @@ class Server(Client):
             time.sleep(0.02)
         raise BenchError(f"A server did not start:\n{self.log.read_text(errors='replace')[-1000:]}")
 
+    def stop(self) -> list[str]:
+        """Sends SIGTERM, waits for the exit, and returns what was wrong with it or with the log."""
+        faults = []
+        self.process.terminate()
+        if status := self.process.wait(timeout=60):
+            faults.append(f"the server's exit status was {status}")
+        if "Traceback" in (log := self.log.read_text(errors="replace")):
+            faults.append(f"the server logged an error:\n{log[log.index('Traceback') :][:3000]}")
+        return faults
+
     def megabytes(self, field: str) -> float:
         """VmRSS is what is resident now, and VmHWM the most there has been."""
         (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 import msgspec
 
-from bench import servers, texts
+from bench import hostile, servers, texts
 from bench.client import CHAT, COMPLETIONS, BenchError, Json, events, text_of
 from bench.limits import past_limits
 from bench.servers import Server
@@ -69,7 +69,7 @@ class Soak:
         ]
 
     async def run(self, clients: int) -> None:
-        rough = (self.leave, self.stall, self.trickle, self.send_bad_input)
+        rough = (self.leave, self.stall, self.trickle, self.send_bad_input, self.send_costly_grammar)
         habits = [rough[n // 5 % len(rough)] if n % 5 == 4 else self.ask for n in range(clients)]
         await asyncio.gather(
             self._watch_memory(), *(self._repeat(habit, n) for n, habit in enumerate(habits))
@@ -157,6 +157,20 @@ class Soak:
             raise BenchError(f"bad input to {path} got {response.status}")
         return f"bad input, {response.status} {reply['error']['code']}"
 
+    async def send_costly_grammar(self, dice: random.Random) -> str:
+        """Half of these clients leave while the grammar may still be compiling."""
+        path, body = hostile.any_structured_chat(dice)
+        data = io.BytesIO(msgspec.json.encode(body | {"n": 1, "truncate_prompt_tokens": 32}))
+        patience = dice.choice((dice.uniform(0, 1), None))
+        try:
+            async with asyncio.timeout(patience), self._session.post(path, data=data) as response:
+                reply = json.loads(await response.read())
+        except TimeoutError:
+            return "costly grammar, left"
+        if response.status >= 500:
+            return _back_pressure(response.status, reply)
+        return f"costly grammar, {response.status}"
+
 
 def _back_pressure(status: int, reply: Json) -> str:
     code = reply["error"]["code"]
@@ -211,11 +225,7 @@ def main() -> None:
     with servers.cism(options.model, "--kv-cache-mb", options.kv_cache_mb, *timeouts) as server:
         (card,) = server.call("/v1/models")["data"]
         faults = asyncio.run(soak(server, card["id"], options.clients, options.duration))
-        server.process.terminate()
-        if status := server.process.wait(timeout=60):
-            faults.append(f"the server's exit status was {status}")
-        if "Traceback" in (log := server.log.read_text(errors="replace")):
-            faults.append(f"the server logged an error:\n{log[log.index('Traceback') :][:3000]}")
+        faults += server.stop()
     if faults:
         sys.exit("\n".join(["The soak failed.", *faults]))
     print("The soak passed.")
