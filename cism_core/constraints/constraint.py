@@ -19,7 +19,7 @@ T = TypeVar("T")
 SECONDS_PER_MASK = 0.025
 SPARE_SECONDS = 0.5
 SECONDS_PER_DRAFT = 0.01
-_MOST_SHARES = 5  # of SECONDS_PER_MASK: a smaller share would not cover a sound grammar
+_MOST_SHARES = 10  # of SECONDS_PER_MASK: a smaller share would not cover a sound grammar
 _TOO_SLOW = "The grammar takes too long for a token. Make it simpler, or less ambiguous."
 
 
@@ -82,7 +82,7 @@ class Constraint:
 
         A draft is cut at a token that is not allowed, and at one after which nothing is sampled.
         """
-        deadline = time.thread_time() + SECONDS_PER_DRAFT
+        deadline = time.thread_time() + SECONDS_PER_DRAFT / self._budget.choices
         self._budget.earn()
         masks = [self._narrow(self._ask(read_mask), ())]
         if draft:
