@@ -1,5 +1,6 @@
 """Holds one choice to a grammar: which tokens are allowed, and which are forced."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -128,12 +129,19 @@ class Constraint:
         self._raise_if_failed()
 
     def _replay(self, forcing: bool) -> bool:
+        """Takes a new cursor through the output, a token at a time, since each call holds the GIL."""
         grammar = self._grammar
         if not grammar.is_ready(forcing) and grammar.compile_seconds > self._budget.seconds:
             self._raise_if_failed()
             raise GrammarError(_TOO_SLOW, grammar.param)
+        deadline = time.thread_time() + self._budget.seconds
         self._cursor = grammar.cursor(forcing)
-        return self._cursor.consume(self._consumed)
+        for token in self._consumed:
+            if time.thread_time() > deadline:
+                raise GrammarError(_TOO_SLOW, grammar.param)
+            if not self._cursor.consume([token]):
+                return False
+        return True
 
     def _raise_if_failed(self) -> None:
         if error := self._cursor.matcher.get_error():
@@ -146,6 +154,9 @@ class Constraint:
         began = time.thread_time()
         try:
             yield
+        except GrammarError:
+            self._budget.seconds = -math.inf  # the request has failed, so its other choices need not try
+            raise
         finally:
             seconds = time.thread_time() - began
             self._budget.seconds -= seconds
