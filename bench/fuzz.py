@@ -152,7 +152,7 @@ def main() -> None:
     options = parser.parse_args()
     numbers = itertools.count() if options.only is None else iter([options.only])
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or str(build("llama", Path(folder) / "tiny"))
+        model = options.model or str(build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
         variables = {} if options.model else {"CISM_CACHE_DIR": folder}
         with servers.cism(model, "--threads", 1, **variables) as server:
             faults = fuzz(server, options.seed, numbers, options.duration) + server.stop()

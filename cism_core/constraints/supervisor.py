@@ -17,7 +17,7 @@ from cism_core.api.errors import CismError, check_cancel
 from cism_core.constraints.trial import PID_BYTES, Allowance, Trial, Verdict
 from cism_core.host.fork import held_across_fork
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = str(Path(__file__).parents[1])
 _POLL_SECONDS = 0.02
 _STARTS = 3  # attempts at a worker, should the process have been killed
 
@@ -136,7 +136,7 @@ class Supervisor:
                         Path(__file__).parents[1],
                         *map(str, sys.path),
                     ],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | {"RUST_BACKTRACE": "0", "MALLOC_ARENA_MAX": "1"},
