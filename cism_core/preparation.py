@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -59,6 +60,8 @@ class Preparer:
         if chat:
             _check_continuation(chat, params)
             warnings = [*chat.warnings, *warnings]
+            if params.structure and chat.thinking == "unprompted":  # a tag there is the structure's own text
+                chat = msgspec.structs.replace(chat, thinking="never")
         if grammar:
             warnings = [*warnings, *grammar.warnings]
         tasks: list[Task]

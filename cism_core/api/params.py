@@ -29,9 +29,13 @@ class Priority(IntEnum):
 
 
 class JsonSchema(msgspec.Struct, frozen=True):
-    """The output is a JSON document. `JsonSchema({"type": "object"})` is any object."""
+    """The output is a JSON document. `JsonSchema({"type": "object"})` is any object.
+
+    What cannot be enforced is refused if `strict`. Otherwise it is relaxed, and named in `Request.warnings`.
+    """
 
     schema: Mapping[str, Any]
+    strict: bool = True
 
 
 class Regex(msgspec.Struct, frozen=True):

@@ -18,7 +18,7 @@ import msgspec
 from cism_core.api.errors import RequestError
 from cism_core.constraints.scout import FIRST_CONTROL, Scout, byte_tokenizer, new_matcher, without_forcing
 from cism_core.text.grammars import ReplyShape, write_grammar
-from cism_core.text.schemas import one_line
+from cism_core.text.schemas.source import one_line
 
 PID_BYTES = 4
 TOO_COMPLEX = (
@@ -108,10 +108,10 @@ def _work(client: socket.socket, decoder: msgspec.msgpack.Decoder[Trial]) -> NoR
 def _judge(trial: Trial) -> Verdict:
     shape, idle = trial.shape, _peak_bytes()
     try:
-        written, warnings = write_grammar(shape), ()
+        written = write_grammar(shape)
     except RequestError as error:
         return Refusal(TOO_COMPLEX if explain(str(error)) == TOO_COMPLEX else str(error), error.param)
-    source, scoutable = written, True
+    source, scoutable = written.source, True
     if shape.document and shape.document.language == "lark_or_gbnf":
         source, replaced = _TOKEN_IDS.subn(f"<[{FIRST_CONTROL}]>", source)
         scoutable = not replaced and not _TOKEN_COUNT.search(shape.document.source)
@@ -119,7 +119,7 @@ def _judge(trial: Trial) -> Verdict:
     short = scout.find_choice()
     if scout.matcher.is_error():
         return Refusal(f"The grammar cannot be enforced: {explain(scout.matcher.get_error())}", shape.param)
-    return Proof(written, warnings, scoutable and short, _peak_bytes() - idle)
+    return Proof(written.source, written.warnings, scoutable and short, _peak_bytes() - idle)
 
 
 def _half_a_stack() -> int:

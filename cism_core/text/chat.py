@@ -13,6 +13,7 @@ from cism_core.text.formats import (
     CALL_CLOSE,
     CALL_OPEN,
     FENCED,
+    PYTHON_TAG,
     THINK_CLOSE,
     THINK_OPEN,
     Thinking,
@@ -61,6 +62,9 @@ class ChatTemplate:
         self._own_markers = Markers(special - reply_tags)
         self._all_markers = Markers(special | tags)
         self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}, None))
+        self._tool_format = self._tools.format
+        if PYTHON_TAG in special and PYTHON_TAG in self._tool_format.leads:
+            self._tool_format = msgspec.structs.replace(self._tool_format, special_lead=PYTHON_TAG)
 
     def render(
         self,
@@ -105,7 +109,7 @@ class ChatTemplate:
         continued = conversation[-1]["content"].replace(BREAK, "") if continues else ""
         return ChatPrompt(
             token_ids=self._tokenizer.encode_marked(text, cancel=cancel),
-            tool_formats=(self._tools.format, FENCED) if tools else (),
+            tool_formats=(self._tool_format, FENCED) if tools else (),
             tool_names=tuple(tool["function"]["name"] for tool in tools),
             thinking=self._thinking(text, continued),
             continued=continued,
@@ -116,8 +120,9 @@ class ChatTemplate:
         ending = text[-64:].rstrip()
         if ending.endswith(THINK_OPEN) or _ends_inside(continued, THINK_OPEN, THINK_CLOSE):
             return "open"
-        answering = continued.strip() or ending.endswith(THINK_CLOSE)
-        return "optional" if self._thinks and not answering else "never"
+        if continued.strip() or ending.endswith(THINK_CLOSE):
+            return "never"
+        return "optional" if self._thinks else "unprompted"
 
     def _normalise(
         self, messages: Sequence[Mapping[str, Any]], warnings: list[str], cancel: threading.Event | None

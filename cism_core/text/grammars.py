@@ -5,7 +5,8 @@ Tags are matched as text, as the reply's parser matches them, whether or not the
 
 import json
 import re
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Literal
 
 import msgspec
 from llguidance import regex_to_lark
@@ -14,8 +15,11 @@ from llguidance.gbnf_to_lark import any_to_lark
 from cism_core.api.errors import ParameterError, SchemaError
 from cism_core.api.params import MAX_SCHEMA_BYTES, Choice, JsonSchema, Regex, Structure
 from cism_core.text.formats import THINK_CLOSE, THINK_OPEN, Thinking, ToolFormat
-from cism_core.text.schemas import arguments_schema, document_schema, one_line, schema_text
+from cism_core.text.schemas.source import one_line, schema_text
+from cism_core.text.schemas.translation import arguments_grammar, document_grammar
 from cism_core.text.tool_use import ToolUse
+
+MAX_WARNINGS = 20
 
 _ANYTHING = "/(?s:.*)/"
 _SPACES = r"[\s\x1c-\x1f]*"  # all that Python calls whitespace
@@ -25,8 +29,9 @@ _JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[:,] |.')
 class Document(msgspec.Struct, frozen=True):
     """A `Structure` as text, which can be hashed."""
 
-    language: Literal["json_schema", "lark", "lark_or_gbnf"]
+    language: Literal["json_schema", "regex", "lark", "lark_or_gbnf"]
     source: str
+    strict: bool = True
 
 
 class ReplyShape(msgspec.Struct, frozen=True):
@@ -45,98 +50,133 @@ class ReplyShape(msgspec.Struct, frozen=True):
         return "response_format" if self.document.language == "json_schema" else "structured_outputs"
 
 
+class WrittenGrammar(msgspec.Struct, frozen=True):
+    """A list of grammars in llguidance's JSON, and what was relaxed to write them."""
+
+    source: str
+    warnings: tuple[str, ...]
+
+
 def document_for(structure: Structure) -> Document:
+    """Checks a structure's size, and does none of the work of compiling it."""
     if isinstance(structure, JsonSchema):
-        return Document("json_schema", schema_text(structure.schema, "response_format"))
+        return Document("json_schema", schema_text(structure.schema, "response_format"), structure.strict)
     if isinstance(structure, Choice):
         if not structure.options or isinstance(structure.options, str):
             raise ParameterError("choice must list at least one string.", "structured_outputs")
         options = _checked(" | ".join(map(_literal, structure.options)))
         return Document("lark", f"start: OPTION\nOPTION: {options}")
     if isinstance(structure, Regex):
-        return Document("lark", f"start: /{regex_to_lark(_checked(structure.pattern) or '()', 'd')}/")
+        return Document("regex", _checked(structure.pattern))
     return Document("lark_or_gbnf", _checked(structure.text))
 
 
-def write_grammar(shape: ReplyShape) -> str:
-    """A list of grammars in llguidance's JSON. The first is the reply, and refers to the others by @name."""
-    parts: dict[str, dict[str, Any]] = {}
+def write_grammar(shape: ReplyShape) -> WrittenGrammar:
+    """The grammars of a reply. The first is the whole, and refers to the others by @name."""
+    parts: dict[str, str] = {}
+    warnings: list[str] = []
     rules: list[str] = []
     bodies: list[str] = []
     tools = shape.tools
+    is_free = tools is not None and not tools.required and not shape.document
     if shape.document:
-        parts["document"] = _document_part(shape.document)
+        parts["document"], warnings = _document_part(shape.document)
         if not (tools and tools.required):
             bodies.append("@document")
     if tools:
         for number, tool in enumerate(tools.signatures):
-            parts[f"tool{number}"] = {
-                "json_schema": arguments_schema(tool.name, tool.parameters, tool.strict)
-            }
-        if tools.required or shape.document:
-            rules += _call_rules("own", shape.formats[0], tools)
-            bodies.append(f"{_literal(shape.formats[0].opening)} own_call own_more")
-        else:
+            parts[f"tool{number}"], relaxed = arguments_grammar(tool.name, tool.parameters, tool.strict)
+            warnings += relaxed
+        own = shape.formats[0]
+        if is_free:
             rules.append(f"TEXT: {_ANYTHING}")
             bodies.append("TEXT")
             for number, form in enumerate(shape.formats):
                 rules += _unprompted_call_rules(f"form{number}", form, tools)
                 bodies.append(f"form{number}")
+            if own.special_lead:
+                bodies.append(f"{own.special_lead} (form0 | TEXT)")
+        else:
+            rules += _call_rules("own", own, tools, own.before_name[:1], own.after_name[:1])
+            bodies.append(f"{_literal(own.opening)} own_call own_more")
 
     start = "body"
-    if shape.thinking != "never":
+    # Where the start of a reply is prescribed, a model that is not known to think gets no way around it.
+    if shape.thinking in ("optional", "open") or (shape.thinking == "unprompted" and is_free):
         rules.append(f"think_open[lazy]: {_literal(THINK_OPEN)}")
         rules.append(f"thoughts[lazy]: {_ANYTHING} {_literal(THINK_CLOSE)}")
         thoughts = r"thoughts /\n{1,2}/?"
         start = f"{thoughts} body" if shape.thinking == "open" else f"(think_open {thoughts})? body"
     reply = "\n".join([f"start: {start}", f"body: {' | '.join(bodies)}", *rules])
-    return json.dumps(
-        {"grammars": [{"lark_grammar": reply}, *({"name": n} | part for n, part in parts.items())]}
-    )
+    named = [{"name": name, "lark_grammar": part} for name, part in parts.items()]
+    if len(warnings) > MAX_WARNINGS:
+        warnings[MAX_WARNINGS - 1 :] = [
+            f"{len(warnings) - MAX_WARNINGS + 1} more parts of schemas were relaxed."
+        ]
+    return WrittenGrammar(json.dumps({"grammars": [{"lark_grammar": reply}, *named]}), tuple(warnings))
 
 
-def _document_part(document: Document) -> dict[str, Any]:
+def _document_part(document: Document) -> tuple[str, list[str]]:
     if document.language == "json_schema":
-        return {"json_schema": document_schema(document.source)}
+        return document_grammar(document.source, document.strict)
+    if document.language == "regex":
+        return f"start: /{regex_to_lark(document.source or '()', 'd')}/", []
     if document.language == "lark":
-        return {"lark_grammar": document.source}
+        return document.source, []
     try:
-        return {"lark_grammar": any_to_lark(document.source)}
+        return any_to_lark(document.source), []
     except Exception as error:  # the converter has no error class of its own
         raise SchemaError(
             f"The grammar is not valid: {one_line(str(error))}", "structured_outputs"
         ) from error
 
 
-def _call_rules(name: str, form: ToolFormat, tools: ToolUse) -> list[str]:
+def _call_rules(
+    name: str, form: ToolFormat, tools: ToolUse, before_name: Iterable[str], after_name: Iterable[str]
+) -> list[str]:
     """NAME_call is a call without its opening, and NAME_more is the calls that may follow one."""
-    # The lexer never backs up, so a head is cut where JSON is: else it would shut out a document.
-    heads = (" ".join(map(_literal, _JSON_LEXEME.findall(form.head(tool.name)))) for tool in tools.signatures)
-    calls = " | ".join(f"{head} @tool{number}" for number, head in enumerate(heads))
+    calls = " | ".join(
+        f"{_literal(_literal(tool.name))} {name}_key @tool{number}"
+        for number, tool in enumerate(tools.signatures)
+    )
     more = ""
     if tools.parallel and form.separator is not None:
         more = f"({_literal(form.separator + form.opening)} {name}_call)*"
-    return [f"{name}_call: ({calls}) {_literal('}' + form.closing)}", f"{name}_more: {more}"]
+    return [
+        f"{name}_call: ({_json_pieces(before_name)}) ({calls}) {_literal('}' + form.closing)}",
+        f"{name}_key: {_json_pieces(after_name)}",
+        f"{name}_more: {more}",
+    ]
 
 
 def _unprompted_call_rules(name: str, form: ToolFormat, tools: ToolUse) -> list[str]:
     """NAME is a reply that starts as free text, and is held to a schema once a call has opened."""
-    rules = _call_rules(name, form, tools)
+    rules = _call_rules(name, form, tools, form.before_name, form.after_name)
     if form.after_text:
         tag = form.opening.rstrip()
         rules.append(f"{name}_tag[lazy]: {_ANYTHING} {_literal(tag)}")
         first = f"{name}_tag {_literal(form.opening[len(tag) :])} {name}_call"
     else:
+        before, after = f"{name.upper()}_BEFORE", f"{name.upper()}_AFTER"
+        rules += [f"{before}: {_spaced(form.starts())}", f"{after}: {_spaced(form.after_name)}"]
         for number, tool in enumerate(tools.signatures):
-            head = "".join(
-                _SPACES + re.escape(c) for c in form.opening + form.head(tool.name) if not c.isspace()
-            )
-            rules.append(f"{name}_head{number}[lazy]: /{regex_to_lark(head, '')}/")
+            rules.append(f"{name}_head{number}[lazy]: {before} {_spaced([_literal(tool.name)])} {after}")
         calls = " | ".join(
             f'{name}_head{number} " "? @tool{number}' for number in range(len(tools.signatures))
         )
         first = f"({calls}) {_literal('}' + form.closing)}"
     return [*rules, f"{name}: {first} {name}_more"]
+
+
+def _json_pieces(texts: Iterable[str]) -> str:
+    """Any of the texts, cut where JSON is: the lexer never backs up, and would shut out a document."""
+    return " | ".join(" ".join(map(_literal, _JSON_LEXEME.findall(text))) for text in texts)
+
+
+def _spaced(texts: Iterable[str]) -> str:
+    """A terminal for any of the texts, whitespace aside."""
+    patterns = ("".join(_SPACES + re.escape(c) for c in text if not c.isspace()) for text in texts)
+    return f"/{regex_to_lark('|'.join(patterns), '')}/"
 
 
 def _literal(text: str) -> str:

@@ -94,8 +94,10 @@ class ReplyParser:
         self.call_open = False  # a call has started, and its arguments have not ended
         self.calls_finished = 0
         self._heads = {
-            _squeeze(form.opening + form.head(name) + "{"): (form, name)
+            f'{start}"{name}"{after}{{': (form, name)
             for form in prompt.tool_formats
+            for start in map(_squeeze, form.starts())
+            for after in map(_squeeze, form.after_name)
             for name in prompt.tool_names
         }
         self._call_tags = StopStrings(form.opening.strip() for form in prompt.tool_formats if form.after_text)
@@ -112,8 +114,8 @@ class ReplyParser:
         if prompt.thinking == "open":
             self._start_thoughts()
             self._after_tag = not prompt.continued.rpartition(THINK_OPEN)[2].strip()
-        elif prompt.thinking == "optional" or self._heads:
-            self._expect([*self._heads, *([THINK_OPEN] if prompt.thinking == "optional" else [])])
+        elif prompt.thinking != "never" or self._heads:
+            self._expect([*self._heads, *([THINK_OPEN] if prompt.thinking != "never" else [])])
 
     def feed(self, text: str) -> list[ReplyPart]:
         while text:

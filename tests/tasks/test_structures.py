@@ -137,7 +137,6 @@ def test_a_long_limit_and_an_open_pattern_compile(engine):
     [
         (JsonSchema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (JsonSchema({"not": INTEGER, "x-guidance": {"lenient": True}}), "not"),
-        (JsonSchema({"type": "string", "format": "colour"}), "format"),
         (JsonSchema({"type": "string", "pattern": "^(?!a)"}), "look-a"),
         (JsonSchema({"oneOf": [record(a=WORD), record(b=WORD)]}), "oneOf"),
         (JsonSchema({"$ref": "#/nowhere"}), "nowhere"),

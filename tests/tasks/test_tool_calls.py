@@ -1,6 +1,7 @@
 """The grammars for tool calls, against the parser that reads the replies."""
 
 import json
+import shutil
 
 import jsonschema
 import pytest
@@ -8,9 +9,12 @@ import pytest
 from cism_core import (
     CallArguments,
     CallStart,
+    Content,
+    Engine,
     JsonSchema,
     NamedTool,
     ParameterError,
+    Regex,
     ReplyParser,
     SamplingParams,
     SchemaError,
@@ -19,7 +23,7 @@ from cism_core import (
 from cism_core.constraints.compiler import Compiler
 from cism_core.text.chat import ChatTemplate
 from cism_core.text.tool_use import tool_use
-from tests.tasks.schemas import FLAG, WORD, record
+from tests.tasks.schemas import FLAG, INTEGER, TEXT, WORD, record
 
 
 def tool(name, parameters=None, **fields):
@@ -32,6 +36,7 @@ DOCUMENT = JsonSchema(record(nice=FLAG))
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
+TYPED = '{"type": "function", "function": "weather", "arguments": {"city": "Oslo"}}'
 FENCED = '```json\n{\n  "name": "weather",\n  "arguments": {"city": "Oslo"}}\n```'
 
 
@@ -78,6 +83,15 @@ def mistyped(call):
             [BARE, f"{BARE}\n{BARE}", '{"name": "Ann"}', f"As in {mistyped(BARE)}"],
             [mistyped(BARE)],
         ),
+        (
+            "llama3",
+            {},
+            [TYPED, f"<|python_tag|>{TYPED}\n{TYPED}"],
+            [mistyped(TYPED), f"<|python_tag|>{mistyped(BARE)}"],
+        ),
+        ("llama", {}, [f"<think><tool_call>?</think>\n{NOW}"], [f"<think></think>{mistyped(FENCED)}"]),
+        ("llama", {"choice": "required"}, [NOW], [f"<think></think>{NOW}"]),
+        ("llama", {"structure": DOCUMENT, "choice": "none"}, [], ['<think></think>{"nice": true}']),
         ("llama3", {"structure": DOCUMENT}, [BARE, '{"nice": true}'], ['{"name": "Ann"}']),
         (
             "qwen3",
@@ -154,8 +168,7 @@ def test_a_model_that_may_think_starts_its_document_with_or_without_thoughts(loa
 @pytest.mark.parametrize(
     "schema",
     [
-        {"type": "array", "items": FLAG, "maxItems": 1, "uniqueItems": True},
-        {**WORD, "format": "colour"},
+        {"type": "array", "items": FLAG, "maxItems": 2, "uniqueItems": True},
         {**WORD, "pattern": "^(?!a)"},
         {"oneOf": [record(a=FLAG), record(b=FLAG)]},
     ],
@@ -186,3 +199,50 @@ def test_a_keyword_that_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(
 def test_bad_tools_are_refused(engine, tools, choice, message):
     with pytest.raises(ParameterError, match=message):
         engine.prepare_chat(MESSAGES, SamplingParams(), tools=tools, tool_choice=choice)
+
+
+def test_a_tag_that_a_pattern_asks_for_is_not_a_thought(engine):
+    request = engine.prepare_chat(MESSAGES, SamplingParams(structure=Regex("<think>a")))
+    assert ReplyParser(request.chat).feed(engine.complete([request])[0].text) == [Content("<think>a")]
+
+
+def test_a_call_may_follow_a_special_python_tag(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())
+    [tag] = (token for token in vocabulary["added_tokens"] if token["content"] == "<tool_response>")
+    tag |= {"content": "<|python_tag|>", "special": True}
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+    with Engine.from_pretrained(folder) as engine:
+        params = SamplingParams(max_tokens=3, logit_bias={tag["id"]: 100})
+        [output] = engine.complete([engine.prepare_chat(MESSAGES, params, tools=TOOLS)])
+    assert [token == tag["id"] for token in output.token_ids] == [True, False, False]
+
+
+def test_a_real_model_gets_the_arguments_that_it_means(granite):
+    parameters = {"type": "object", "properties": {"path": TEXT, "limit": INTEGER, "offset": INTEGER}}
+    reader = tool("read_file", parameters | {"required": ["path"]}, description="Read a file")
+    listing = {"id": "1", "type": "function", "function": {"name": "list_files", "arguments": "{}"}}
+    listed = [
+        {"role": "user", "content": "List the files, then read the first one."},
+        {"role": "assistant", "tool_calls": [listing]},
+        {"role": "tool", "tool_call_id": "1", "content": json.dumps(["Zürich.txt"])},
+    ]
+
+    def arguments(messages, *tools):
+        params = SamplingParams(max_tokens=60, temperature=0)
+        request = engine.prepare_chat(
+            messages, params, tools=tools, tool_choice=NamedTool(tools[0]["function"]["name"])
+        )
+        return calls_in(engine.complete([request])[0])[0][1]
+
+    def asked(text):
+        return [{"role": "user", "content": text}]
+
+    with Engine.from_pretrained(granite) as engine:
+        assert arguments(listed, reader, tool("list_files"))["path"] == "Zürich.txt"
+        read = arguments(asked("Read notes.txt from offset 40 with limit 10."), reader)
+        assert read == {"path": "notes.txt", "offset": 40, "limit": 10}
+        saved = arguments(
+            asked("Save colour = blue."), tool("save", {"type": "object"}, description="Save settings")
+        )
+        assert "blue" in saved.values()

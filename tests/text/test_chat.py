@@ -182,7 +182,7 @@ def test_the_prompt_says_whether_thoughts_may_follow(render):
         render("llama", HELLO, source="{{ messages[0].content.split('</think>')[-1] }}").thinking
         == "optional"
     )
-    assert render("granite", HELLO).thinking == "never"
+    assert render("granite", HELLO).thinking == "unprompted"
 
 
 def turns(*said):

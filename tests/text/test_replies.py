@@ -98,6 +98,15 @@ def test_whatever_is_not_a_call_comes_back_unchanged(own, reply):
     assert parse(reply, own=own) == ("", reply, [])
 
 
+@pytest.mark.parametrize("lead", ["", "<|python_tag|>"])
+@pytest.mark.parametrize("key", ["parameters", "arguments"])
+@pytest.mark.parametrize(
+    "start", ['"name"', '"function"', '"type":"function","name"', '"type": "function", "function"']
+)
+def test_llama_words_its_calls_in_several_ways(lead, start, key):
+    assert parse(f'{lead}{{{start}: "f", "{key}": {TRICKY}}}', own=BARE) == ("", "", [("f", TRICKY)])
+
+
 def test_arguments_stream_and_a_cut_call_stays_open():
     reader = parser()
     assert reader.feed('<tool_call>\n{"name": "f", "arguments": {') == [
@@ -123,6 +132,7 @@ def test_content_streams_at_once_when_tools_are_offered():
         ("open", f"Maybe {tagged('f', '{}')}</think>", f"Maybe {tagged('f', '{}')}", ""),
         ("optional", " No <think>a</think>", "", " No <think>a</think>"),
         ("optional", "<thi", "", "<thi"),
+        ("unprompted", "<think>a</think>\nb", "a", "b"),
         ("never", "<think>a</think>", "", "<think>a</think>"),
     ],
 )

@@ -106,7 +106,9 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         if self.max_output_tokens is not None:
             self.max_completion_tokens = self.max_output_tokens
         if self.text is not None and (form := self.text.format) is not None:
-            self.response_format = ResponseFormat(form.type, SchemaDeclaration(form.schema), form.schema)
+            self.response_format = ResponseFormat(
+                form.type, SchemaDeclaration(form.schema, form.strict), form.schema
+            )
 
     def translate(self) -> tuple[Conversation, Callable[[Reply], ResponseWriter]]:
         """What the request asks for, and how its reply is written. Refuses what the server lacks."""

@@ -15,6 +15,7 @@ class SchemaDeclaration(msgspec.Struct):
     """The schema that a response format names."""
 
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -29,12 +30,12 @@ class ResponseFormat(msgspec.Struct):
         if self.type == "text":
             return None
         if self.type == "json_object":
-            return JsonSchema(self.schema) if self.schema else _ANY_OBJECT
+            return JsonSchema(self.schema, strict=False) if self.schema else _ANY_OBJECT
         if self.json_schema is None or self.json_schema.schema is None:
             raise ApiError(
                 "invalid_parameter", "A `json_schema` format needs its `schema`.", "response_format"
             )
-        return JsonSchema(self.json_schema.schema)
+        return JsonSchema(self.json_schema.schema, strict=bool(self.json_schema.strict))
 
 
 class StructuredOutputs(msgspec.Struct):

@@ -11,8 +11,10 @@ SAMPLED = {"temperature": 1, "seed": 1, "max_tokens": 400}
 NAMED = {"type": "function", "function": {"name": "clock"}}
 
 
-def following(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+def following(schema, **fields):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, **fields}}
+    }
 
 
 def record(**properties):
@@ -78,17 +80,20 @@ async def test_structured_outputs(client, structure, pattern):
     assert all(re.fullmatch(pattern, choice["text"]) for choice in reply["choices"])
 
 
-async def test_an_unenforceable_keyword_is_named_unless_a_tool_is_lax(client):
+async def test_an_unenforceable_keyword_is_refused_if_strict_and_else_reported(client):
     tags = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "maxItems": 2}
     lax = tool("label", tags=tags)
     strict = {"type": "function", "function": lax["function"] | {"strict": True}}
-    for fields in (following(record(tags=tags)), {"tools": [strict]}):
+    for fields in (following(record(tags=tags), strict=True), {"tools": [strict]}):
         error = await client.refusal(CHAT, **fields)
         assert error["code"] == "unsupported_schema"
         assert "uniqueItems" in error["message"]
     assert (await client.choice(CHAT, tools=[lax], tool_choice="required", **SAMPLED))[
         "finish_reason"
     ] == "tool_calls"
+    for fields in (following(record(tags=tags)), {"tools": [lax]}):
+        [warning] = (await client.post(CHAT, **fields))["cism_warnings"]
+        assert '"uniqueItems" at #/properties/tags' in warning
 
 
 @pytest.mark.parametrize("model", ["llama", "llama2", "llama3"])  # tags, the built-in prompt, bare JSON
