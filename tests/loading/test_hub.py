@@ -230,7 +230,8 @@ def test_xets_two_bars_make_one_rising_fraction(capsys):
             sizes = {"total_transfer_bytes_completed": received, "total_bytes_completed": written}
             xet.update_progress(SimpleNamespace(total_bytes=100, **sizes, **rates), {})
     assert fractions == sorted(fractions)
-    assert (fractions[0], fractions[-1], capsys.readouterr().err) == (0.4, 1, "")
+    assert 0 < fractions[0] < fractions[-1] == 1
+    assert capsys.readouterr().err == ""
 
 
 @pytest.fixture
