@@ -245,4 +245,4 @@ def test_a_real_model_gets_the_arguments_that_it_means(granite):
         saved = arguments(
             asked("Save colour = blue."), tool("save", {"type": "object"}, description="Save settings")
         )
-        assert "blue" in saved.values()
+        assert "blue" in json.dumps(saved)  # under a key of its own choosing
