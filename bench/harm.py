@@ -162,10 +162,10 @@ def most_of(reading: Callable[[], float], done: threading.Event) -> float:
 
 
 def seconds_for(server: Server, path: str, body: Json | None = None) -> float:
-    """How long a request takes: for ever, if it fails."""
+    """How long a request takes: for ever, if it fails. A full queue's 429 is an answer."""
     start = time.perf_counter()
     with suppress(OSError, http.client.HTTPException):
-        if server.status(path, body) == 200:
+        if server.status(path, body) in (200, 429):
             return time.perf_counter() - start
     return float("inf")
 
