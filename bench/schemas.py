@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 
 from cism_core import Engine, GenerationError, JsonSchema, RequestError, SamplingParams
 
