@@ -16,7 +16,7 @@ from cism_server.http.delivery import deliver
 from cism_server.http.errors import answer_errors, http_log
 from cism_server.http.guards import add_cors_headers, guard
 from cism_server.http.keys import SERVICE, SETTINGS
-from cism_server.routes import admin, openai, status, tokens
+from cism_server.routes import admin, openai, retrieval, status, tokens
 from cism_server.serving.log import log
 from cism_server.serving.recipe import loaded_with
 from cism_server.serving.service import Service
@@ -28,6 +28,7 @@ _ROUTES = [
     console.routes,
     admin.routes,
     tokens.routes,
+    retrieval.routes,
     openai.routes,  # last, since /v1/models/{id} matches any name
 ]
 

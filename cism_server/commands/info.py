@@ -42,11 +42,14 @@ def run(arguments: argparse.Namespace) -> int:
         random_weights=True,
     )
     shape = checkpoint.architecture
-    print(f"\n{checkpoint.model_id}: {shape.model_type}, context {shape.max_context:,}")
+    pooler = checkpoint.pooler
+    context = pooler.max_length if pooler and not shape.has_head else shape.max_context
+    purpose = f", for {pooler.purpose}" if pooler else ""
+    print(f"\n{checkpoint.model_id}: {shape.model_type}, context {context:,}{purpose}")
     print(f"{'precision':12}{'weights':>12}{'KV, 1,000 tokens':>19}{'KV, full context':>19}")
-    for precision in PRECISIONS:
+    for precision in PRECISIONS if shape.has_head else ("fp32", "int8"):
         weights, per_token = estimate_memory(checkpoint, precision)
-        kv = "".join(f"{tokens * per_token / _MB:16,.1f} MB" for tokens in (1000, shape.max_context))
+        kv = "".join(f"{tokens * per_token / _MB:16,.1f} MB" for tokens in (1000, context))
         sizes = f"{weights / _MB:9,.1f} MB{kv}"
         print(f"{precision:12}{sizes}{'  too large for this machine' if weights > memory else ''}")
     return 0

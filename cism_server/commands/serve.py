@@ -19,7 +19,7 @@ from typing import Any
 
 from aiohttp import web
 
-from cism_core import SettingError, use_one_heap
+from cism_core import Capability, SettingError, use_one_heap
 from cism_server.app import build_app, served_names
 from cism_server.commands.flags import MODEL_HELP, add_flags, read_flags
 from cism_server.commands.progress import load_showing_progress
@@ -35,6 +35,12 @@ _BACKLOG = 1024
 _OPEN_FILES = 65536
 _FILE_WARNING_SECONDS = 60
 _EXIT_SECONDS = 1
+# A first request for each kind of model. A decoder that was tuned to embed or rerank can often generate too.
+_EXAMPLES: dict[Capability, tuple[str, dict[str, object]]] = {
+    "embedding": ("/v1/embeddings", {"input": "Once upon a time"}),
+    "rerank": ("/v1/rerank", {"query": "a pet", "documents": ["a red car", "a small dog"]}),
+    "completion": ("/v1/completions", {"prompt": "Once upon a time", "max_tokens": 32}),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -145,14 +151,17 @@ def _watch_signals(service: Service) -> asyncio.Event:
 
 
 async def _load(service: Service, models: dict[str, str], port: int) -> None:
+    settings, served = service.settings, service.registry.models
     for name, source in models.items():
-        engine = await service.runner.call(
-            partial(load_showing_progress, Recipe.of(source, service.settings))
-        )
+        recipe = Recipe(name, source, settings.load_options, settings.engine_options, len(models) > 1)
+        engine = await service.runner.call(partial(load_showing_progress, recipe))
         _describe(await service.registry.add(name, engine))
+    precision = settings.load_options.precision
+    if all(model.engine.info.precision != precision for model in served.values()):
+        raise SettingError(f"none of these models can run at {precision}; choose int8 or fp32")
     gc.freeze()  # collections stall every stream, so spare them what was built at start-up
     service.started.set()
-    _announce(service.settings, port, next(iter(models)))
+    _announce(settings, port, next(iter(served.values())))
 
 
 def _describe(model: ServedModel) -> None:
@@ -170,15 +179,14 @@ def _describe(model: ServedModel) -> None:
         log.warning(notice)
 
 
-def _announce(settings: Settings, port: int, model: str) -> None:
+def _announce(settings: Settings, port: int, model: ServedModel) -> None:
     def url(host: str) -> str:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     if not settings.api_key and not is_loopback(settings.host):
-        log.warning("There is no --api-key: whoever can reach this address can generate text.")
+        log.warning("There is no --api-key: whoever can reach this address can use the models.")
     reachable = url("localhost" if settings.host in ("0.0.0.0", "::") else settings.host)
     key = ' -H "Authorization: Bearer $CISM_API_KEY"' if settings.api_key else ""
-    body = shlex.quote(json.dumps({"model": model, "prompt": "Once upon a time", "max_tokens": 32}))
-    log.info(
-        "Serving on %s. Try:\n  curl %s/v1/completions%s -d %s", url(settings.host), reachable, key, body
-    )
+    route, fields = next(example for purpose, example in _EXAMPLES.items() if model.can_do(purpose))
+    body = shlex.quote(json.dumps({"model": model.name, **fields}))
+    log.info("Serving on %s. Try:\n  curl %s%s%s -d %s", url(settings.host), reachable, route, key, body)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from cism_core import Capability
 from cism_server.http.guards import is_always_open
 from cism_server.http.keys import SERVICE
 from cism_server.serving.job import Job
@@ -35,6 +36,8 @@ async def when_serving(request: web.Request, handler: Handler) -> web.StreamResp
     return await handler(request)
 
 
-def admit(request: web.Request, model: str | None, id_prefix: str) -> AbstractContextManager[Job]:
+def admit(
+    request: web.Request, model: str | None, id_prefix: str, purpose: Capability | None = None
+) -> AbstractContextManager[Job]:
     """A place in the queue for a request whose body has been read. See `Service.admit`."""
-    return request.app[SERVICE].admit(model, id_prefix, request[CLAIM])
+    return request.app[SERVICE].admit(model, id_prefix, request[CLAIM], purpose)

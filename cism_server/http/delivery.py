@@ -1,7 +1,7 @@
 """Writing to clients that may have stopped reading: whole replies, and server-sent events."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from typing import Self
 
@@ -37,6 +37,19 @@ async def deliver(request: web.Request, handler: Handler) -> web.StreamResponse:
         await _in_time(request, _finish(request, response))
     if isinstance(response, web.Response):
         response.body = None  # an idle connection keeps its last response
+    return response
+
+
+async def send_in_pieces(
+    request: web.Request, pieces: Iterable[bytes], headers: Mapping[str, str]
+) -> web.StreamResponse:
+    """Sends JSON that is too large to hold, as fast as the client reads. Others run between its pieces."""
+    response = web.StreamResponse(headers={"Content-Type": "application/json", **headers})
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        for piece in pieces:
+            await _in_time(request, response.write(piece))
+            await asyncio.sleep(0)
     return response
 
 

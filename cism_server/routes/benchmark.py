@@ -16,6 +16,7 @@ from cism_server.measure.background import BenchStatus, Kind, Measurements
 from cism_server.measure.shootout import ShootoutResult, shootout
 from cism_server.measure.sweep import Plan, SweepResult, sweep
 from cism_server.routes.management import Name
+from cism_server.serving.errors import ApiError
 from cism_server.serving.recipe import find_recipe
 
 routes = web.RouteTableDef()
@@ -45,9 +46,13 @@ async def start_benchmark(request: web.Request) -> web.Response:
     """Start a sweep over thread counts, speculation and activation precision."""
     body = await read_body(request, BenchRequest)
     service = request.app[SERVICE]
-    recipe = find_recipe(body.model, service.registry, service.settings).as_asked(
+    recipe = find_recipe(body.model, service.registry, service.settings, "completion").as_asked(
         precision=body.precision, threads=body.threads
     )
+    if (served := service.registry.models.get(recipe.name)) and not served.can_do("completion"):
+        raise ApiError(
+            "unsupported", f"The benchmark times generation, and {served.name} generates no text.", "model"
+        )
     request.app[MEASUREMENTS].start("benchmark", recipe.name, partial(sweep, recipe, body))
     return _latest(request, "benchmark", 202)
 
@@ -76,7 +81,7 @@ async def start_shootout(request: web.Request) -> web.Response:
     """Start measuring speed, size and perplexity at each precision."""
     body = await read_body(request, ShootoutRequest)
     service = request.app[SERVICE]
-    with admit(request, body.model, "shootout-") as job:
+    with admit(request, body.model, "shootout-", "completion") as job:
         # A text that cannot be scored is refused before any load.
         await job.prepare(partial(job.engine.prepare_nll, body.text, cancel=job.cancel))
         recipe = find_recipe(job.model.name, service.registry, service.settings)

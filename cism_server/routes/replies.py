@@ -66,7 +66,7 @@ async def send_reply(
     id_prefix: str,
 ) -> web.StreamResponse:
     """Admits, prepares and generates a reply, and sends it. Every refusal comes before the headers."""
-    with admit(request, model, id_prefix) as job:
+    with admit(request, model, id_prefix, source.purpose) as job:
 
         def prepare() -> tuple[Reply, ReplyWriter, int]:
             reply = Reply(job, source, declared_tools(request.app[SERVICE].server_tools, source))

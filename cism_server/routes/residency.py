@@ -72,11 +72,11 @@ async def report(request: web.Request) -> web.Response:
     """Time passes over the weights with warm and cold CPU caches, and time decoding."""
     body = await read_body(request, CacheRequest)
     service = request.app[SERVICE]
-    with admit(request, body.model, "probe-") as job:
-        scans = partial(_time_scans, job.engine, body.scrub_mb or 96)
-        cold, warm = map(min, zip(*[await service.runner.call(scans) for _ in range(_PASSES)], strict=True))
+    with admit(request, body.model, "probe-", "completion") as job:
         params = SamplingParams(max_tokens=body.decode_tokens or 64, temperature=0, ignore_eos=True, spec_k=0)
         decoding = await job.prepare(partial(job.engine.prepare, "Once", params))
+        scans = partial(_time_scans, job.engine, body.scrub_mb or 96)
+        cold, warm = map(min, zip(*[await service.runner.call(scans) for _ in range(_PASSES)], strict=True))
         shared = not service.runner.idle
         await job.complete([decoding])
         shared |= len(service.jobs) > 1

@@ -43,7 +43,7 @@ class Tokenized(msgspec.Struct):
     tokens: list[int]
     count: int
     context_length: int
-    fits_context: bool  # with room for a token of output
+    fits_context: bool  # with room for a token of output, if the model generates
     kv_cache: KvCost
 
 
@@ -81,7 +81,7 @@ class Nll(msgspec.Struct):
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens of a text or a chat, and the room that they take."""
     body = await read_body(request, TokenizeRequest)
-    with admit(request, body.model, "tokenize-") as job:
+    with admit(request, body.model, "tokenize-", None if body.messages is None else "chat") as job:
         return encoded_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job, body))))
 
 
@@ -94,7 +94,8 @@ def _tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
     else:
         raise ApiError("invalid_parameter", "Give either `text` or `messages`.", "text")
     count, context, size = len(tokens), engine.context_length, engine.info.kv_bytes_per_token
-    return Tokenized(tokens, count, context, count < context, KvCost(size, size * count, size * context))
+    fits = count < context if job.model.can_do("completion") else count <= context
+    return Tokenized(tokens, count, context, fits, KvCost(size, size * count, size * context))
 
 
 @routes.post("/v1/detokenize")
@@ -117,7 +118,7 @@ def _detokenize(job: Job, tokens: list[int]) -> Detokenized:
 async def nll(request: web.Request) -> web.Response:
     """A text's mean negative log-likelihood and perplexity."""
     body = await read_body(request, NllRequest)
-    with admit(request, body.model, "nll-") as job:
+    with admit(request, body.model, "nll-", "completion") as job:
         windows = await job.prepare(lambda: _windows(job, body.text, body.window or 128))
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             await job.complete(windows[start : start + _WINDOWS_AT_ONCE])

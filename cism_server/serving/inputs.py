@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
-from cism_core import Engine, Request, RequestError, SamplingParams, ToolChoice, content_text
+from cism_core import Capability, Engine, Request, RequestError, SamplingParams, ToolChoice, content_text
 
 
 class Translation(msgspec.Struct, frozen=True):
@@ -29,6 +29,8 @@ class Translation(msgspec.Struct, frozen=True):
 class Prompts(msgspec.Struct, frozen=True):
     """Texts or lists of token ids, each to be continued."""
 
+    purpose: ClassVar[Capability] = "completion"
+
     prompts: Sequence[str | list[int]]
     params: SamplingParams
     seed_step: int = 0  # what each prompt adds to the seed of the one before
@@ -47,6 +49,8 @@ class Prompts(msgspec.Struct, frozen=True):
 
 class Conversation(msgspec.Struct, frozen=True):
     """Messages to be answered. They and the tools are in the shape that `Engine.prepare_chat` takes."""
+
+    purpose: ClassVar[Capability] = "chat"
 
     messages: list[dict[str, Any]]
     params: SamplingParams

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import msgspec
 
-from cism_core import Engine, EngineOptions, LoadOptions, Progress
+from cism_core import Capability, Engine, EngineOptions, LoadOptions, Progress, open_checkpoint
 from cism_server.serving.errors import ApiError
+from cism_server.serving.log import log
 from cism_server.serving.registry import Registry
 from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
@@ -24,6 +25,7 @@ class Recipe(msgspec.Struct, frozen=True):
     source: str  # a Hugging Face id, or a folder
     load_options: LoadOptions
     engine_options: EngineOptions
+    shares_precision: bool = False  # the precision is that of several models, and may be meant for another
 
     @classmethod
     def of(cls, source: str, settings: Settings, name: str | None = None) -> Self:
@@ -45,16 +47,36 @@ class Recipe(msgspec.Struct, frozen=True):
         given = {name: value for name, value in load_options.items() if value is not None}
         if given.get("precision") not in (None, self.load_options.precision):
             given.setdefault("act_precision", None)  # the old one may not suit the new weights
-        return self.changed(**given)
+        shared = self.shares_precision and "precision" not in given
+        return msgspec.structs.replace(self.changed(**given), shares_precision=shared)
 
     def load(self, progress: Progress | None = None) -> Engine:
         """Loads the model on the calling thread."""
         options = msgspec.structs.asdict(self.load_options) | msgspec.structs.asdict(self.engine_options)
+        if self._too_coarse_for_model(progress):
+            log.warning(
+                "%s runs at int8: %s is only for models that generate.", self.name, options["precision"]
+            )
+            options["precision"] = "int8"
         return Engine.from_pretrained(self.source, progress=progress, **options)
 
     async def load_in_background(self, progress: Progress) -> Engine:
         """Loads the model while the others go on serving."""
         return await run_detached(partial(self.load, progress), "cism-load")
+
+    def _too_coarse_for_model(self, progress: Progress | None) -> bool:
+        """Whether a shared precision has 4-bit weights, which only a model that generates can calibrate."""
+        options = self.load_options
+        if not self.shares_precision or options.precision in ("fp32", "int8"):
+            return False
+        checkpoint = open_checkpoint(
+            self.source,
+            revision=options.revision,
+            local_files_only=options.local_files_only,
+            random_weights=options.random_weights,
+            progress=progress,
+        )
+        return not checkpoint.architecture.has_head
 
 
 def loaded_with(engine: Engine) -> LoadOptions:
@@ -62,14 +84,17 @@ def loaded_with(engine: Engine) -> LoadOptions:
     return msgspec.convert(engine.info, LoadOptions, from_attributes=True)
 
 
-def find_recipe(name: str | None, registry: Registry, settings: Settings) -> Recipe:
+def find_recipe(
+    name: str | None, registry: Registry, settings: Settings, purpose: Capability | None = None
+) -> Recipe:
     """What a client means by `name`: a loaded model as it is now, or a new one with the server's options."""
     if name is not None and name not in registry.models:
         # --revision and --draft-model belong to the models on the command line.
         options = msgspec.structs.replace(settings.engine_options, draft_model=None)
         source = _find_source(name, settings.model_dir)
-        return Recipe(name, source, settings.load_options, options).changed(revision=None)
-    model = registry.get(name)
+        shared = any(model.can_do("completion") for model in registry.models.values())
+        return Recipe(name, source, settings.load_options, options, shared).changed(revision=None)
+    model = registry.get(name, purpose)
     recipe = Recipe(model.name, model.engine.source, loaded_with(model.engine), model.engine.options)
     return recipe.changed(local_files_only=settings.load_options.local_files_only)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cism_core import Engine
+from cism_core import Capability, Engine
 from cism_server.serving.errors import ApiError
 from cism_server.serving.log import log
 from cism_server.serving.runner import Runner
@@ -25,6 +25,10 @@ class ServedModel:
         self.locked_bytes = 0
         self._runner = runner
         self._warming: asyncio.Task[None] | None = None
+
+    def can_do(self, purpose: Capability) -> bool:
+        """Whether that is one of its capabilities."""
+        return purpose in self.engine.info.capabilities
 
     @contextmanager
     def hold(self) -> Iterator[Engine]:
@@ -73,12 +77,22 @@ class Registry:
         self._settings = settings
         self._runner = runner
 
-    def get(self, name: str | None) -> ServedModel:
-        """The named model; with no name, the only one."""
+    def get(self, name: str | None, purpose: Capability | None = None) -> ServedModel:
+        """The named model; with no name, the only one, or the only one for `purpose`."""
         if not name and len(self.models) == 1:
             return next(iter(self.models.values()))
         if name in self.models:
             return self.models[name]
+        if not name and self.models and purpose:
+            able = [model for model in self.models.values() if model.can_do(purpose)]
+            if len(able) == 1:
+                return able[0]
+            if not able:
+                offers = "; ".join(
+                    f"{model.name} can do {', '.join(model.engine.info.capabilities)}"
+                    for model in self.models.values()
+                )
+                raise ApiError("unsupported", f"No loaded model is for {purpose}: {offers}.", "model")
         loaded = f"Loaded: {', '.join(self.models)}." if self.models else "No model is loaded."
         if not name and self.models:
             raise ApiError("invalid_parameter", f"Say which `model` to use. {loaded}", "model")

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
+from cism_core import Capability
 from cism_server.serving.calculator import CALCULATOR
 from cism_server.serving.errors import ApiError
 from cism_server.serving.job import Job
@@ -46,11 +47,13 @@ class Service:
         return ApiError("server_unavailable", "The server is shutting down.") if self._draining else None
 
     @contextmanager
-    def admit(self, model_name: str | None, prefix: str, claim: Claim) -> Iterator[Job]:
+    def admit(
+        self, model_name: str | None, prefix: str, claim: Claim, purpose: Capability | None = None
+    ) -> Iterator[Job]:
         """A place in the queue. However the block is left, the job's work stops and it is logged."""
         if refusal := self.refusal():
             raise refusal
-        model = self.registry.get(model_name)
+        model = self.registry.get(model_name, purpose)
         size = self.settings.queue_size
         if len(self.jobs) >= size or self.runner.open_sequences >= size:
             raise ApiError("queue_full", f"The queue is full (--queue-size is {size}). Try again shortly.")

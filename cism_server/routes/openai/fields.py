@@ -13,6 +13,7 @@ from cism_server.serving.inputs import Translation
 UNLIMITED = -1  # as a token limit, the same as none
 
 N = TypeVar("N", int, float)
+PriorityField = Literal["background", "normal", "high", "critical"] | int
 
 _UNLIMITED_PREDICTIONS = (UNLIMITED, -2)  # to llama.cpp, -2 is until the context is full
 _STRUCTURE_PARAMS = ("response_format", "structured_outputs")  # which the library blames for a structure
@@ -60,7 +61,7 @@ class GenerationRequest(StructureFields, kw_only=True):
     return_token_ids: bool | None = None
     cache_salt: str | None = None
     spec_k: int | None = None
-    priority: Literal["background", "normal", "high", "critical"] | int | None = None
+    priority: PriorityField | None = None
 
     @property
     def include_usage(self) -> bool:
@@ -88,7 +89,7 @@ class GenerationRequest(StructureFields, kw_only=True):
                 "repetition_penalty", self.repetition_penalty, "repeat_penalty", self.repeat_penalty
             ),
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
-            "priority": Priority[self.priority.upper()] if isinstance(self.priority, str) else self.priority,
+            "priority": None if self.priority is None else priority_of(self.priority),
             "structure": self.structure()[1],
             "logprobs": logprobs,
             "prompt_logprobs": max(prompt_counts, default=None),
@@ -107,6 +108,11 @@ class GenerationRequest(StructureFields, kw_only=True):
             names |= dict.fromkeys(_STRUCTURE_PARAMS, str(field))
         options = self.structured_outputs.warnings() if self.structured_outputs else []
         return Translation((*self.foreign_warnings(), *options, *warnings), names)
+
+
+def priority_of(field: PriorityField) -> int:
+    """A priority that was given by name or by number, as the library takes it."""
+    return Priority[field.upper()] if isinstance(field, str) else field
 
 
 def _either(name: str, value: N | None, other_name: str, other: N | None) -> N | None:

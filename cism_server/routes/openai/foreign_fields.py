@@ -1,5 +1,6 @@
 """The fields of vLLM and llama.cpp that would change the output, and that this server lacks."""
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -60,22 +61,26 @@ class ForeignFields(msgspec.Struct, kw_only=True):
 
     def foreign_warnings(self) -> list[str]:
         """A warning for each of these fields that asks for something. A subclass may change a default."""
-        values = msgspec.structs.asdict(self)
-        return [
-            skipped(field.name)
-            for field in _fields_of(type(self))
-            if values[field.name] not in (None, "", [], {}, field.default, _ALSO_NEUTRAL.get(field.name))
-        ]
+        return skipped_fields(self, ForeignFields)
 
 
 _ALSO_NEUTRAL = {"min_keep": 1, "reasoning_format": "deepseek", "t_max_predict_ms": -1, "top_n_sigma": 0}
 
 
-@cache
-def _fields_of(request: type[ForeignFields]) -> list[msgspec.structs.FieldInfo]:
+def skipped_fields(request: msgspec.Struct, foreign: type[msgspec.Struct]) -> list[str]:
+    """A warning for each field that `foreign` itself declares, and that `request` moves off its default."""
+    values = msgspec.structs.asdict(request)
     return [
-        field for field in msgspec.structs.fields(request) if field.name in ForeignFields.__struct_fields__
+        skipped(name)
+        for name, default in _defaults(type(request), foreign).items()
+        if values[name] not in (None, "", [], {}, default, _ALSO_NEUTRAL.get(name))
     ]
+
+
+@cache
+def _defaults(request: type[msgspec.Struct], foreign: type[msgspec.Struct]) -> dict[str, object]:
+    declared = inspect.get_annotations(foreign)
+    return {field.name: field.default for field in msgspec.structs.fields(request) if field.name in declared}
 
 
 def skipped(field: str) -> str:

@@ -3,6 +3,7 @@
 import msgspec
 from aiohttp import web
 
+from cism_core import Capability
 from cism_server.http.body import json_response
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
@@ -30,6 +31,7 @@ class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
     page_lock_bytes: int
     keep_warm: float
     draft_model: str | None
+    capabilities: list[Capability]
 
 
 class ModelList(msgspec.Struct, tag_field="object", tag="list"):
@@ -66,6 +68,6 @@ async def get_model(request: web.Request) -> web.Response:
     return json_response(model_card(request.app[SERVICE].registry.get(request.match_info["id"])))
 
 
-@routes.post("/v1/{feature:embeddings|moderations|(audio|images)/[a-z]+}")
+@routes.post("/v1/{feature:moderations|(audio|images)/[a-z]+}")
 async def lacking(request: web.Request) -> web.Response:
-    raise unsupported(request.path, None, "It only generates text.")
+    raise unsupported(request.path, None, "It generates, embeds and reranks text.")

@@ -211,7 +211,8 @@ async def test_an_empty_prompt_needs_a_bos(serve, tmp_path):
             "invalid_parameter",
             "structured_outputs",
         ),
-        ("/v1/embeddings", {"input": "a"}, "unsupported", None),
+        ("/v1/embeddings", {"input": "a"}, "unsupported", "model"),
+        ("/v1/moderations", {"input": "a"}, "unsupported", None),
     ],
 )
 async def test_mistakes_are_refused_before_any_work(client, path, fields, code, param):
