@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
-from bench import peer, servers
+from bench import embed, peer, servers
 from bench.base import Base, find_base
 from bench.checks import CHECKS, Figure, Subject
 from bench.client import BenchError, Client
+from bench.embed import EMBED_CHECKS
 from bench.race import BASE, OURS, Peer, Result, race
 from bench.servers import Server
 from bench.table import table
@@ -22,7 +23,12 @@ from bench.workloads import WORKLOADS, warm_up
 from cism_core import PRECISIONS, CismError, Engine, EngineInfo, default_threads, read_bandwidth
 
 LONG = ["prefill6k", "decode6k"]
-GROUPS = {"races": [name for name in WORKLOADS if name not in LONG], "long": LONG, "checks": list(CHECKS)}
+GROUPS = {
+    "races": [name for name in WORKLOADS if name not in LONG],
+    "long": LONG,
+    "checks": list(CHECKS),
+    "embed": list(EMBED_CHECKS),
+}
 MB = 2**20
 
 
@@ -125,6 +131,20 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
     return Run(model, precision, info.kernel, peer.FORMATS[precision] if rival else None, results, figures)
 
 
+def measure_embeddings(names: list[str], setup: embed.Setup, report: Report) -> Run:
+    print(embed.MODEL, file=sys.stderr, flush=True)
+    with Engine.from_pretrained(embed.MODEL, kernel=setup.kernel) as engine:  # fills the packed cache
+        info = engine.info
+    figures: list[Figure] = []
+    for name in names:
+        print(f"  {name}", file=sys.stderr, flush=True)
+        try:
+            figures += EMBED_CHECKS[name](setup)
+        except BenchError as error:
+            report.failures.append(f"{name}: {error}")
+    return Run(embed.MODEL, info.precision, info.kernel, None, [], figures)
+
+
 def race_table(results: list[Result]) -> str:
     """A row for each result, without the columns of whoever did not run."""
     header = ("workload", "CISM", "base", "to base", "peer", "to peer", "unit", "the peer's better setting")
@@ -156,8 +176,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--workload",
         nargs="+",
-        default=["races", "checks"],
-        choices=[*GROUPS, *WORKLOADS, *CHECKS],
+        default=["races", "checks", "embed"],
+        choices=[*GROUPS, *WORKLOADS, *CHECKS, *EMBED_CHECKS],
         help="races run for every model and precision, and checks for the first",
     )
     parser.add_argument("--rounds", type=int, default=3)
@@ -194,7 +214,10 @@ def main() -> None:
     options = parse_options()
     names = [name for chosen in options.workload for name in GROUPS.get(chosen, [chosen])]
     binary = Path(options.peer or peer.SERVER).absolute()
-    racing = options.peer != "none" and binary.exists() and any(name in WORKLOADS for name in names)
+    raced = [*WORKLOADS, "embed-rates"]
+    racing = options.peer != "none" and binary.exists() and any(name in raced for name in names)
+    embedding = [name for name in EMBED_CHECKS if name in names]
+    names = [name for name in names if name not in EMBED_CHECKS]
     tables = sys.stderr if options.json else sys.stdout
 
     features = fair_peer_features(binary) if racing else None
@@ -223,6 +246,11 @@ def main() -> None:
                 report.runs.append(measure(model, precision, names, rival, report))
                 print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
             names = [name for name in names if name in WORKLOADS]
+    if embedding:
+        peers = (options.peer != "none", binary if racing else None)
+        setup = embed.Setup(options.model[0], options.kernel, options.threads, options.rounds, *peers)
+        report.runs.append(measure_embeddings(embedding, setup, report))
+        print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(report).decode()))
     if report.failures:

@@ -1,0 +1,197 @@
+"""Times embeddings: against ONNX Runtime and llama.cpp, beside a stream, and at ten times the inputs."""
+
+import base64
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+
+from bench import peer, servers, texts
+from bench.checks import Figure, disturb
+from bench.client import BenchError, Client
+from bench.race import in_turns
+from bench.servers import Server
+from bench.workloads import warm_up
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDINGS = "/v1/embeddings"
+
+_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
+_ONNX_VENV = peer.HOME / "onnx"
+_ONNX_NEEDS = ("onnxruntime==1.32.0", "tokenizers")
+_OURS, _EXACT, _QUANTISED = "CISM int8", "ONNX Runtime fp32", "ONNX Runtime quantised"
+_ONNX_FILES = {_EXACT: "onnx/model.onnx", _QUANTISED: "onnx/model_quantized.onnx"}
+_GOALS = {_EXACT: 1.5, _QUANTISED: 1.2}
+_BATCH = 16
+_QUERY = "When does the harbour office open?"
+_QUERY_TIMES = 31
+
+Batches = list[list[str]]
+
+
+class Setup(msgspec.Struct):
+    """What the options of `make bench` mean for embeddings."""
+
+    generator: str  # the model that streams beside the embedder
+    kernel: str
+    threads: int
+    rounds: int
+    onnx: bool
+    llama: Path | None
+
+    def serve(self, *models: str, precision: str = "int8") -> AbstractContextManager[Server]:
+        flags = servers.flags(precision=precision, kernel=self.kernel, threads=self.threads)
+        return servers.cism(MODEL, *models, *flags)
+
+
+class Embedded(NamedTuple):
+    seconds: float
+    tokens: int
+    vectors: NDArray[np.float32]
+
+
+Embedder = Callable[[Batches], Embedded]
+
+
+def passages(count: int) -> list[str]:
+    """Seeded runs of 10 to 150 words of English."""
+    words, draw = " ".join([texts.PASSAGE, *texts.RECORDS]).split() * 2, random.Random(0)
+    starts = [draw.randrange(len(words) // 2) for _ in range(count)]
+    return [" ".join(words[start : start + draw.randint(10, 150)]) for start in starts]
+
+
+def over_http(client: Client, batches: Batches) -> Embedded:
+    """One request after another, in base64 as the `openai` client asks. Decoding is timed too."""
+    start = time.perf_counter()
+    replies = [client.call(EMBEDDINGS, {"input": batch, "encoding_format": "base64"}) for batch in batches]
+    items = (item["embedding"] for reply in replies for item in reply["data"])
+    vectors = np.array([np.frombuffer(base64.b64decode(item), "<f4") for item in items])
+    tokens = sum(reply["usage"]["prompt_tokens"] for reply in replies)
+    return Embedded(time.perf_counter() - start, tokens, vectors)
+
+
+@contextmanager
+def onnx_runtime(file: str, threads: int) -> Iterator[Embedder]:
+    """ONNX Runtime in a child, which times itself. Its environment is made on first use."""
+    python, installed = _ONNX_VENV / "bin/python", _ONNX_VENV / ".installed"
+    if not installed.exists():
+        peer.execute(sys.executable, "-m", "venv", _ONNX_VENV)
+        peer.execute(python, "-m", "pip", "install", "--quiet", *_ONNX_NEEDS)
+        installed.touch()
+    files = [hf_hub_download(_ONNX_MODEL, name) for name in (file, "tokenizer.json")]
+    command = [str(python), "-I", str(Path(__file__).with_name("onnx_embedder.py")), *files, str(threads)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+
+        def embed(batches: Batches) -> Embedded:
+            assert child.stdin and child.stdout
+            print(json.dumps(batches), file=child.stdin, flush=True)
+            if not (line := child.stdout.readline()):
+                raise BenchError(f"ONNX Runtime failed on {file}.")
+            seconds, tokens, vectors = json.loads(line)
+            return Embedded(seconds, tokens, np.array(vectors, np.float32))
+
+        yield embed
+
+
+def start_embedders(setup: Setup, stack: ExitStack) -> dict[str, Embedder]:
+    launches = {f"CISM {precision}": setup.serve(precision=precision) for precision in ("int8", "fp32")}
+    if setup.llama:
+        sizes = ("--parallel", _BATCH, "--ctx-size", 256 * _BATCH, "--cache-ram", 0)
+        options = ("--embeddings", "--pooling", "mean", "--threads", setup.threads, *sizes)
+        launches["llama.cpp Q8_0"] = servers.llama(setup.llama, peer.gguf(MODEL, "Q8_0"), *options)
+    embedders: dict[str, Embedder] = {
+        name: partial(over_http, stack.enter_context(launch)) for name, launch in launches.items()
+    }
+    if setup.onnx:
+        for name, file in _ONNX_FILES.items():
+            embedders[name] = stack.enter_context(onnx_runtime(file, setup.threads))
+    return embedders
+
+
+def rates(setup: Setup) -> Iterator[Figure]:
+    """Every entrant gets the same batches, of about equal lengths so that padding costs a peer little."""
+    ordered = sorted(passages(256), key=len)
+    batches = [ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH)]
+    with ExitStack() as stack:
+        embedders = start_embedders(setup, stack)
+        for embed in embedders.values():
+            embed(batches[-1:])
+        # They take turns batch by batch, which cancels the machine's drift.
+        turns = {name: partial(_after_a_pause, embed, batches) for name, embed in embedders.items()}
+        samples = in_turns(turns, setup.rounds * len(batches))
+        queries = {
+            name: statistics.median(embed([[_QUERY]]).seconds for _ in range(_QUERY_TIMES))
+            for name, embed in embedders.items()
+        }
+    if len({sum(part.tokens for part in parts) for parts in samples.values()}) > 1:
+        raise BenchError("The embedders did not all read the same number of tokens.")
+
+    speeds = {name: _median_rate(parts, len(batches)) for name, parts in samples.items()}
+    for name, speed in speeds.items():
+        yield Figure(f"256 passages: {name}", speed, "tokens/s")
+    for name, goal in _GOALS.items():
+        if name in speeds:
+            yield Figure(f"{_OURS}, against {name}", speeds[_OURS] / speeds[name], "x", "at least", goal)
+    for name, seconds in queries.items():
+        yield Figure(f"one short query: {name}", 1000 * seconds, "ms")
+    vectors = {name: np.concatenate([part.vectors for part in parts]) for name, parts in samples.items()}
+    if (exact := vectors.pop(_EXACT, None)) is not None:
+        for name, theirs in vectors.items():
+            worst = 1 - float((exact * theirs).sum(axis=1).min())
+            yield Figure(f"1 - least cosine with {_EXACT}: {name}", worst, "")
+
+
+def _after_a_pause(embed: Embedder, batches: Batches, turn: int) -> Embedded:
+    time.sleep(0.1)  # the threads of the entrant before spin for a while
+    return embed([batches[turn % len(batches)]])
+
+
+def _median_rate(parts: list[Embedded], turns: int) -> float:
+    rounds = [parts[start : start + turns] for start in range(0, len(parts), turns)]
+    return statistics.median(sum(p.tokens for p in round) / sum(p.seconds for p in round) for round in rounds)
+
+
+def embed_as_floats(server: Server, inputs: list[str]) -> float:
+    """The seconds that one request takes, in the encoding that costs the server most."""
+    start = time.perf_counter()
+    if (status := server.status(EMBEDDINGS, {"input": inputs})) != 200:
+        raise BenchError(f"{len(inputs)} passages got {status}.")
+    return time.perf_counter() - start
+
+
+def gaps(setup: Setup) -> Iterator[Figure]:
+    with setup.serve(setup.generator) as server:
+        warm_up(server)
+        gap, health = disturb(server, partial(embed_as_floats, server, passages(2000)))
+    yield Figure(f"beside 2,000 passages: the longest gap of {setup.generator}", gap, "ms", "at most", 250)
+    yield Figure("beside 2,000 passages: slowest /health", health, "ms", "at most", 50)
+
+
+def growth(setup: Setup) -> Iterator[Figure]:
+    """Memory is the peak above that of a server which is ready and has served nothing."""
+    seconds, megabytes = [], []
+    with setup.serve() as server:
+        idle = server.megabytes("VmRSS")
+        for scale in (1, 10):
+            inputs = passages(200) * scale
+            seconds.append(statistics.median(embed_as_floats(server, inputs) for _ in range(setup.rounds)))
+            megabytes.append(server.megabytes("VmHWM") - idle)
+    for name, unit, (usual, tenfold) in (("time", "s", seconds), ("memory", "MB", megabytes)):
+        yield Figure(f"{name} for 200 passages", usual, unit)
+        yield Figure(f"{name} for 2,000", tenfold, unit)
+        yield Figure(f"{name} at 10x the inputs", tenfold / usual, "x", "at most", 10)
+
+
+EMBED_CHECKS = {f"embed-{check.__name__}": check for check in (rates, gaps, growth)}
