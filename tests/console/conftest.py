@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from bench import servers
 from tests import tiny
 from tests.console.driving import KEY, enter_key
+from tests.tiny import pooling
 
 OFFLINE = ("background-networking", "component-update", "sync", "quic", "gpu")
 
@@ -29,6 +30,8 @@ def model_dir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("console")
     for name in ("first", "tiny"):
         tiny.build("llama", folder / name)
+    for name in ("bert", "bert-reranker"):
+        pooling.build(name, folder / name)
     return folder
 
 
@@ -40,7 +43,7 @@ def gates(tmp_path):
 
 @pytest.fixture
 def server(model_dir, gates):
-    """Serves the model `first`, and can load `tiny`."""
+    """Serves the model `first`, and can load the others."""
     port = servers.free_port()
     command = [
         sys.executable,

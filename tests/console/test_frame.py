@@ -69,7 +69,7 @@ def test_every_control_can_be_reached_on_any_phone_in_light_and_dark(server, vis
     expect(page.locator("#shootout data")).to_have_count(12)
     for width, height in PHONES:
         page.set_viewport_size({"width": width, "height": height})
-        for name in ("Models", "Measure", "Playground"):
+        for name in ("Models", "Retrieval", "Measure", "Playground"):
             click(page, name, "link")
             expect(page.locator(f"#{name.lower()}")).to_be_visible()
             if name == "Playground":

@@ -7,12 +7,14 @@ import { measuring, refresh, server, setup, useKey, watch } from "./session.js";
 import "./measure.js";
 import "./models.js";
 import "./playground.js";
+import "./retrieval.js";
 
 function showPage() {
   const pages = [...document.querySelectorAll("[data-page]")];
   const current = pages.find((page) => `#${page.id}` === location.hash) ?? pages[0];
   for (const page of pages) page.hidden = page !== current;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${current.id}`;
+  $("model").hidden = current.id === "retrieval"; // which has a choice for each kind of model
   scrollTo(0, 0);
 }
 

@@ -34,6 +34,7 @@ function card(model) {
     Activations: model.act_precision,
     Kernel: model.kernel,
     Threads: model.threads,
+    "Can do": model.capabilities.join(", "),
   };
   const title = element("div", {}, element("h2", {}, model.id), hint(model.quantization));
   return element(

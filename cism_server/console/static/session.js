@@ -111,21 +111,32 @@ export const measuring = () => [server.shootout, server.benchmark].some((job) =>
 
 export const label = ({ id, precision }) => `${id} · ${precision}`;
 
-export const chosen = () => server.models.find(({ id }) => id === choice.get()) ?? server.models[0];
+export const modelsFor = (capability) => server.models.filter(({ capabilities }) => capabilities.includes(capability));
+
+// The playground and the measurements work on one of the models that generate.
+export const chosen = () => modelsFor("completion").find(({ id }) => id === choice.get()) ?? modelsFor("completion")[0];
+
+// Why an action has no model. `lack` is the reason when other kinds are loaded.
+export function noModel(lack) {
+  if (server.models.length) return new Error(lack);
+  return new Error(server.wrongKey ? "That key is wrong." : (server.problem ?? "Still connecting."));
+}
 
 // The chosen model, for an action that cannot do without one.
 export function requireModel() {
-  if (!chosen()) throw new Error(server.wrongKey ? "That key is wrong." : (server.problem ?? "Still connecting."));
+  if (!chosen()) throw noModel("No loaded model generates text. Load one under Models, or try these under Retrieval.");
   return chosen();
 }
 
+export function offer(select, models, selectedId) {
+  const options = models.map((model) => new Option(label(model), model.id, false, model.id === selectedId));
+  select.replaceChildren(...(options.length ? options : [new Option("No model")]));
+  select.disabled = !options.length;
+}
+
 watch(
-  () => server.models.map(label),
-  () => {
-    const options = server.models.map((model) => new Option(label(model), model.id, false, model === chosen()));
-    $("model").replaceChildren(...(options.length ? options : [new Option("No model")]));
-    $("model").disabled = !options.length;
-  },
+  () => modelsFor("completion").map(label),
+  () => offer($("model"), modelsFor("completion"), chosen()?.id),
 );
 $("model").addEventListener("change", () => {
   choice.set($("model").value);
