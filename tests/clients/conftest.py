@@ -30,4 +30,10 @@ def start_server():
 
 @pytest.fixture(scope="session")
 def granite_url(start_server):
-    return start_server("ibm-granite/granite-4.0-350m", "--served-name", "granite")
+    """One server, with an embedder and a reranker beside the chat model."""
+    models = {
+        "granite": "ibm-granite/granite-4.0-350m",
+        "embedder": "sentence-transformers/all-MiniLM-L6-v2",
+        "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    }
+    return start_server(*models.values(), "--served-name", ",".join(models))
