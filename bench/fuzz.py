@@ -17,19 +17,23 @@ from bench import hostile, servers
 from bench.client import CHAT, COMPLETIONS, BenchError, Json, events
 from bench.servers import Server
 from bench.table import table
-from tests.tiny import build
+from tests import tiny
+from tests.tiny import pooling
 
 CLIENTS = 3
 PATIENCE = 90  # seconds: a request that takes longer has hung
 # These would fetch other models, take this one away, or hold the machine for minutes.
 SKIPPED_ROUTES = ("/v1/models/", "/v1/bench/", "/v1/cache/")
 
+_MODELS = ("generator", "bert", "bert-reranker")  # as they are served
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SOUND_BODIES: dict[str, Json] = {
     CHAT: {"messages": _HELLO},
     COMPLETIONS: {"prompt": "Hello"},
     "/v1/responses": {"input": "Hello"},
     "/v1/tokenize": {"text": "Hello"},
+    "/v1/embeddings": {"input": ["Hello", [7]]},
+    "/v1/rerank": {"query": "Hello", "documents": ["Hello", {"text": "there"}]},
 }
 _NUMBERS = (0, 1, 1, 2, 3, 16, -1, 0.5, 7.0, 300, 2**31, 2**63, 2**64, -(2**63) - 1, 1e308, 1e-320)
 _TEXTS = (
@@ -71,6 +75,10 @@ class Requests:
         if isinstance(value, dict):
             value = value | _SOUND_BODIES.get(path, {}) if dice.random() < 0.6 else value
             value.pop("model", None)
+            if (
+                path.endswith("tokenize") or dice.random() < 0.05
+            ):  # any model can tokenize, so it must be named
+                value["model"] = dice.choice(_MODELS)
         data = json.dumps(value).encode()
         return path, data[: dice.randrange(len(data))] if dice.random() < 0.02 else data
 
@@ -152,9 +160,12 @@ def main() -> None:
     options = parser.parse_args()
     numbers = itertools.count() if options.only is None else iter([options.only])
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or str(build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
+        model = options.model or str(tiny.build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
         variables = {} if options.model else {"CISM_CACHE_DIR": folder}
-        with servers.cism(model, "--threads", 1, **variables) as server:
+        others = [pooling.build(name, Path(folder) / name) for name in _MODELS[1:]]  # type: ignore[no-untyped-call]
+        with servers.cism(
+            model, *others, "--served-name", ",".join(_MODELS), "--threads", 1, **variables
+        ) as server:
             faults = fuzz(server, options.seed, numbers, options.duration) + server.stop()
     if faults:
         sys.exit("\n".join(["The fuzzing failed.", *faults]))

@@ -77,7 +77,7 @@ async def test_mistakes_are_named(client, fields, code, param, words):
 
 @pytest.mark.parametrize("encoding", ["float", "base64"])
 async def test_a_reply_that_is_sent_in_pieces_is_whole(client, encoding):
-    inputs = [[5 + index] for index in range(400)]
+    inputs = [[5 + index // 20, 5 + index % 20] for index in range(400)]
     async with client.open(EMBED, input=inputs, encoding_format=encoding) as response:
         assert response.content_length is None and response.headers["X-Request-Id"].startswith("embd-")
         data = (await response.json())["data"]
@@ -91,7 +91,7 @@ async def test_a_reply_that_is_sent_in_pieces_is_whole(client, encoding):
 async def test_many_inputs_take_one_place_in_the_queue_and_stop_when_their_client_leaves(serve):
     client = await serve("bert", queue_size=2)
     many = asyncio.create_task(client.post(EMBED, input=[[7] * 590] * MAX_POOLED_INPUTS))
-    await client.until(lambda stats: stats["waiting"])
+    await client.until(lambda stats: stats["running"])
     reply = await client.post(EMBED, input=TEXTS, priority="high")
     assert not many.done()
     many.cancel()
