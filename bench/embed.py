@@ -30,7 +30,7 @@ EMBEDDINGS = "/v1/embeddings"
 
 _ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 _ONNX_VENV = peer.HOME / "onnx"
-_ONNX_NEEDS = ("onnxruntime==1.32.0", "tokenizers")
+_ONNX_NEEDS = ("onnxruntime==1.32.0", "tokenizers==0.23.3")
 _OURS, _EXACT, _QUANTISED = "CISM int8", "ONNX Runtime fp32", "ONNX Runtime quantised"
 _ONNX_FILES = {_EXACT: "onnx/model.onnx", _QUANTISED: "onnx/model_quantized.onnx"}
 _GOALS = {_EXACT: 1.5, _QUANTISED: 1.2}

@@ -10,11 +10,11 @@ import time
 from typing import Any
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-not-found]
 from tokenizers import Tokenizer
 
 
-def embed(session: Any, tokenizer: Tokenizer, texts: list[str]) -> tuple[int, Any]:
+def embed(session: Any, tokenizer: Any, texts: list[str]) -> tuple[int, Any]:
     """The count of tokens without padding, and each text's mean hidden state at length 1."""
     encodings = tokenizer.encode_batch_fast(texts)
     ids = np.array([encoding.ids for encoding in encodings], np.int64)
@@ -29,7 +29,7 @@ def main() -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(threads)
     session = onnxruntime.InferenceSession(model, options)
-    tokenizer = Tokenizer.from_file(vocabulary)
+    tokenizer: Any = Tokenizer.from_file(vocabulary)
     tokenizer.no_truncation()
     tokenizer.enable_padding()  # to a batch's longest text, where the file asks for a fixed length
     for line in sys.stdin:
