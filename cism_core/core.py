@@ -8,33 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from cism_core.api.errors import CismError, ContextLengthError, QueueTimeoutError
-from cism_core.api.options import EngineOptions
 from cism_core.api.outputs import FinishReason, Stats, Usage
 from cism_core.api.params import MAX_CHOICES
-from cism_core.cache.manager import CacheManager
 from cism_core.host.fork import held_across_fork
 from cism_core.host.signals import interrupts_deferred
+from cism_core.parts import Parts
 from cism_core.request import Output, Request
 from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Slot
-from cism_core.scheduling.scheduler import Scheduler
 from cism_core.scheduling.sequence import SequenceState
-from cism_core.speculation.proposer import Opening, Proposer, lookahead
+from cism_core.speculation.proposer import Opening, lookahead
 from cism_core.step import Step, as_failure, run_step
 from cism_core.tasks.task import Report, Task
 
 RATE_WINDOW = 2.0  # seconds over which `Stats.tokens_per_second` is taken
-
-
-@dataclass(frozen=True)
-class Parts:
-    """All that follows from an engine's options, and that is built afresh when they change."""
-
-    options: EngineOptions
-    context_length: int
-    cache: CacheManager
-    scheduler: Scheduler
-    proposer: Proposer
 
 
 @dataclass(slots=True)
@@ -78,14 +65,14 @@ class Core:
         """Whether any request is open."""
         return bool(self._open)
 
-    def replace_parts(self, build: Callable[[], Parts]) -> None:
+    def replace_parts(self, rebuild: Callable[[Parts], Parts]) -> None:
         """Starts afresh with new parts. No request is open, or can be submitted, while they are built."""
         with interrupts_deferred(), self._lock:
             if self._step is None:
                 self._apply_aborts(time.monotonic())
             if self._open or self._closed:
                 raise CismError("Only an open engine with no requests in progress can be configured.")
-            self.parts = build()
+            self.parts = rebuild(self.parts)
             self._totals, self._preemptions = Usage(0), 0
             self._recent.clear()
 

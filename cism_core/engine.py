@@ -17,34 +17,25 @@ from cism_core.api.errors import (
     CismError,
     ParameterError,
     PromptError,
-    SettingError,
     UnsupportedError,
 )
-from cism_core.api.options import MAX_DEFAULT_KV_MB, Capability, EngineInfo, EngineKeywords, EngineOptions
+from cism_core.api.options import Capability, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
 from cism_core.api.params import PoolingKeywords, SamplingKeywords, SamplingParams, ToolChoice
-from cism_core.cache.groups import blocks_for
-from cism_core.cache.manager import CacheManager
 from cism_core.constraints.compiler import Compiler
 from cism_core.constraints.constraint import GrammarBudget
-from cism_core.core import Core, Parts
-from cism_core.host.machine import available_memory
+from cism_core.core import Core
 from cism_core.host.signals import interrupts_deferred
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.parts import Parts, build_parts
 from cism_core.pooling import InputType, Pooled, PoolPreparer, pooling_params
-from cism_core.preparation import Preparer, Prompt
+from cism_core.preparation import Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
-from cism_core.runtime.fingerprint import engine_fingerprint
 from cism_core.runtime.model import Model
-from cism_core.scheduling.dealing import Limits
-from cism_core.scheduling.pacing import Pacer
-from cism_core.scheduling.scheduler import Scheduler
 from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.draft_model import DraftModel, load_draft_model
-from cism_core.speculation.drafter import Drafter
-from cism_core.speculation.proposer import Proposer
 from cism_core.step import Step
-from cism_core.text.chat import ChatTemplate, gather_variables
+from cism_core.text.chat import gather_variables
 from cism_core.text.tool_prompt import Tool
 from cism_core.text.tool_use import tool_use
 
@@ -75,11 +66,10 @@ class Engine:
         self.tokenizer = checkpoint.tokenizer
         self._checkpoint = checkpoint
         self._revision = revision
-        self._draft = draft  # loaded when the options name one that this is not
         self._local_files_only = local_files_only
         self._compiler = Compiler(checkpoint)
         self._outbox: deque[Output] = deque()
-        self._core = Core(model, self._set_up(options))
+        self._core = Core(model, self._build_parts(options, draft))
 
     @classmethod
     def from_pretrained(
@@ -127,17 +117,20 @@ class Engine:
         Requests that are already prepared keep their prompts, and run under the new options.
         """
         changes: dict[str, Any] = {**options}
-        self._core.replace_parts(
-            lambda: self._set_up(EngineOptions(**msgspec.structs.asdict(self.options) | changes))
-        )
+
+        def rebuild(parts: Parts) -> Parts:
+            changed = EngineOptions(**msgspec.structs.asdict(parts.options) | changes)
+            return self._build_parts(changed, parts.draft)
+
+        self._core.replace_parts(rebuild)
 
     def close(self) -> None:
         """Aborts open requests, and returns the memory of the weights and the KV cache."""
         self._core.close()
         self._compiler.clear()
         self.model.close()
-        if self._draft:
-            self._draft.model.close()
+        if draft := self._core.parts.draft:
+            draft.model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -146,9 +139,19 @@ class Engine:
         self.close()
 
     @property
+    def options(self) -> EngineOptions:
+        """The options that it was loaded with, as `configure` has changed them."""
+        return self._core.parts.options
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a prompt and its reply, or in an input to pool."""
+        return self._core.parts.context_length
+
+    @property
     def info(self) -> EngineInfo:
         """What is loaded, and how it is set up. It can still be read after `close`."""
-        model = self.model
+        model, parts = self.model, self._core.parts
         return EngineInfo(
             model_id=self.model_id,
             revision=self._revision,
@@ -159,18 +162,18 @@ class Engine:
             quantization=model.quantization,
             kernel=model.kernel,
             threads=model.threads,
-            fingerprint=self._fingerprint,
+            fingerprint=parts.fingerprint,
             weight_bytes=model.weight_bytes,
             weight_mb=round(model.weight_bytes / 2**20, 1),
             kv_bytes_per_token=model.kv_bytes_per_token,
             context_length=self.context_length,
             block_size=BLOCK_SIZE,
-            num_blocks=self._core.parts.cache.num_blocks,
+            num_blocks=parts.cache.num_blocks,
             max_batch_tokens=self.options.max_batch_tokens,
             prefill_chunk_tokens=self.options.prefill_chunk_tokens,
-            notices=self._notices,
-            draft_model=self._draft.model_id if self._draft else None,
-            capabilities=self._capabilities,
+            notices=parts.notices,
+            draft_model=parts.draft.model_id if parts.draft else None,
+            capabilities=parts.capabilities,
         )
 
     def stats(self) -> Stats:
@@ -215,9 +218,9 @@ class Engine:
         cancel: threading.Event | None = None,
     ) -> list[int]:
         """The ids of a conversation, rendered by the chat template up to the start of the reply."""
-        self._require("completion")
+        parts = self._parts_for("completion")
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
-        return self._template.render(messages, tools, variables, cancel=cancel).token_ids
+        return parts.template.render(messages, tools, variables, cancel=cancel).token_ids
 
     # Generating and scoring. `more` are further fields of `SamplingParams`.
 
@@ -280,8 +283,8 @@ class Engine:
 
     def logits(self, ids: Prompt, all_positions: bool = False) -> NDArray[np.float32]:
         """What predicts the next token, (vocab,), or what each position predicts, (len(ids), vocab)."""
-        self._require("completion")
-        request, rows = self._preparer.logits(ids, all_positions)
+        parts = self._parts_for("completion")
+        request, rows = parts.preparer.logits(ids, all_positions)
         self._score([request])
         return rows if all_positions else rows[0]
 
@@ -330,10 +333,10 @@ class Engine:
         cancel: threading.Event | None = None,
     ) -> list[Request]:
         """A request for each prompt. They share a grammar's time. Prompt i uses `seed + i * seed_step`."""
-        self._require("completion")
+        parts = self._parts_for("completion")
         grammar, budget = self._compiler.compile(params.structure, cancel=cancel), GrammarBudget()
         return [
-            self._preparer.generation(
+            parts.preparer.generation(
                 prompt, params.for_prompt(index * seed_step), grammar=grammar, budget=budget, cancel=cancel
             )
             for index, prompt in enumerate(prompts)
@@ -354,20 +357,20 @@ class Engine:
         cancel: threading.Event | None = None,
     ) -> Request:
         """Renders a conversation into a request. Read each choice's text with `ReplyParser(request.chat)`."""
-        self._require("completion")
+        parts = self._parts_for("completion")
         use = tool_use(tools, tool_choice, parallel_tool_calls)
-        check = partial(self._preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
+        check = partial(parts.preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
-        chat = self._template.render(messages, tools if use else (), variables, check, cancel)
+        chat = parts.template.render(messages, tools if use else (), variables, check, cancel)
         grammar = self._compiler.compile(params.structure, use, chat, cancel)
-        return self._preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat, cancel=cancel)
+        return parts.preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat, cancel=cancel)
 
     def prepare_nll(
         self, text: Prompt, window: int = 128, *, cancel: threading.Event | None = None
     ) -> list[Request]:
         """Cuts a text into requests that score it. Run them, and then give them to `mean_nll`."""
-        self._require("completion")
-        return self._preparer.windows(text, window, cancel)
+        parts = self._parts_for("completion")
+        return parts.preparer.windows(text, window, cancel)
 
     def prepare_embed(
         self,
@@ -467,79 +470,35 @@ class Engine:
         except AbortedError:  # the caller expects outputs that end in "abort", and they need no grammar
             return self.prepare_batch(prompts, msgspec.structs.replace(params, structure=None))
 
-    def _require(self, capability: Capability) -> None:
-        if capability not in self._capabilities:
-            able = ", ".join(self._capabilities)
+    def _parts_for(self, capability: Capability) -> Parts:
+        """Today's parts, unless the model cannot do what is asked."""
+        parts = self._core.parts
+        if capability not in parts.capabilities:
+            able = ", ".join(parts.capabilities)
             raise UnsupportedError(
                 f"{self.model_id} is no model for {capability}. It can do: {able}.", "model"
             )
+        return parts
 
     def _pooling(self, purpose: Capability) -> PoolPreparer:
-        self._require(purpose)
-        assert self._pool_preparer
-        return self._pool_preparer
+        preparer = self._parts_for(purpose).pool_preparer
+        assert preparer
+        return preparer
 
     def _score(self, requests: Sequence[Request]) -> None:
         if any(output.finish_reason == "abort" for output in self.follow(requests)):
             raise CismError("The engine was closed before the scores were ready.")
 
-    def _set_up(self, options: EngineOptions) -> Parts:
-        checkpoint, architecture = self._checkpoint, self._checkpoint.architecture
-        template_source = options.chat_template or checkpoint.chat_template
-        template = ChatTemplate(template_source, self.tokenizer)
-        pooler = checkpoint.pooler
-        longest = pooler.max_length if pooler and not architecture.has_head else architecture.max_context
-        wanted = options.context_length or longest
-        if not architecture.has_head:  # the limit may be meant for a chat model that is served beside it
-            wanted = min(wanted, longest)
-        if wanted > longest:
-            raise SettingError(f"context_length must be at most the model's {longest}.")
-        megabytes = options.kv_cache_mb or min(available_memory() / 4 / 2**20, MAX_DEFAULT_KV_MB)
-        block_bytes = self.model.kv_bytes_per_token * BLOCK_SIZE
-        num_blocks = int(megabytes * 2**20 / block_bytes)
-        if not num_blocks:
-            raise SettingError(f"kv_cache_mb must be at least {block_bytes / 2**20:.3g}, to hold one block.")
-        draft = self._draft_model_for(options)
-        limits = Limits(
-            options.max_batch,
-            options.max_batch_tokens,
-            options.prefill_chunk_tokens,
-            options.max_wait,
-        )
-        cache = CacheManager(num_blocks, self.model.cache_windows, limits.step_tokens)
-        context_length = cache.longest_sequence(wanted)
-        drafter = Drafter(draft, self.model, max(num_blocks, blocks_for(context_length))) if draft else None
-        self.model.allocate_kv(num_blocks)
-
-        self.options, self._template, self._draft = options, template, draft
-        self.context_length = context_length
-        self._fingerprint = engine_fingerprint(self.model, checkpoint, template_source)
-        self._notices = checkpoint.notices
-        if options.draft_model and not draft:
-            self._notices += ("It generates no text, so it has no use for the draft model.",)
-        if self.context_length < wanted:
-            self._notices += (
-                f"The context is clamped from {wanted:,} to {self.context_length:,} tokens, which is all "
-                "that the KV cache holds. Raise --kv-cache-mb for more.",
+    def _build_parts(self, options: EngineOptions, draft: DraftModel | None) -> Parts:
+        """`draft` is the draft model that is loaded already, which serves if the options still name it."""
+        model = self.model
+        if not options.draft_model or not model.architecture.has_head:
+            draft = None
+        elif not draft or draft.source != options.draft_model:
+            draft = load_draft_model(
+                options.draft_model, self._checkpoint, model.threads, model.kernel, self._local_files_only
             )
-        self._preparer = Preparer(checkpoint, self.context_length)
-        self._pool_preparer = PoolPreparer(checkpoint, pooler, self.context_length) if pooler else None
-        self._capabilities: tuple[Capability, ...] = (
-            *(("completion", *template.capabilities) if architecture.has_head else ()),
-            *([pooler.purpose] if pooler else []),
-        )
-        scheduler = Scheduler(cache, limits, _first_pacer(self.model))
-        return Parts(options, self.context_length, cache, scheduler, Proposer(drafter))
-
-    def _draft_model_for(self, options: EngineOptions) -> DraftModel | None:
-        if not options.draft_model or not self.model.architecture.has_head:
-            return None
-        if self._draft and self._draft.source == options.draft_model:
-            return self._draft
-        threads, kernel = self.model.threads, self.model.kernel
-        return load_draft_model(
-            options.draft_model, self._checkpoint, threads, kernel, self._local_files_only
-        )
+        return build_parts(self._checkpoint, model, draft, options)
 
 
 def _params(
@@ -560,10 +519,3 @@ def _params(
     return SamplingParams(
         temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, spec_k=spec_k, **fields
     )
-
-
-def _first_pacer(model: Model) -> Pacer:
-    """A cautious guess from the model's multiplications. The first long step corrects the speed."""
-    matrices = model.multiplications_per_token
-    attention = 2.5 * model.multiplications_per_position  # in floats, so slower than the matrices
-    return Pacer(seconds_per_token=matrices / 50e9, crossover=matrices / attention)

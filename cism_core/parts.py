@@ -1,0 +1,109 @@
+"""Builds all that follows from an engine's options."""
+
+from dataclasses import dataclass
+
+from cism_core.api.errors import SettingError
+from cism_core.api.options import MAX_DEFAULT_KV_MB, Capability, EngineOptions
+from cism_core.cache.groups import blocks_for
+from cism_core.cache.manager import CacheManager
+from cism_core.host.machine import available_memory
+from cism_core.loading.checkpoint import Checkpoint
+from cism_core.pooling import PoolPreparer
+from cism_core.preparation import Preparer
+from cism_core.runtime.fingerprint import engine_fingerprint
+from cism_core.runtime.model import Model
+from cism_core.scheduling.dealing import Limits
+from cism_core.scheduling.pacing import Pacer
+from cism_core.scheduling.scheduler import Scheduler
+from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.speculation.draft_model import DraftModel
+from cism_core.speculation.drafter import Drafter
+from cism_core.speculation.proposer import Proposer
+from cism_core.text.chat import ChatTemplate
+
+_MB = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What an engine has beside its model. It is replaced whole when the options change."""
+
+    options: EngineOptions
+    context_length: int
+    capabilities: tuple[Capability, ...]
+    fingerprint: str
+    notices: tuple[str, ...]
+    template: ChatTemplate
+    preparer: Preparer
+    pool_preparer: PoolPreparer | None
+    draft: DraftModel | None
+    cache: CacheManager
+    scheduler: Scheduler
+    proposer: Proposer
+
+
+def build_parts(
+    checkpoint: Checkpoint, model: Model, draft: DraftModel | None, options: EngineOptions
+) -> Parts:
+    """Replaces the model's KV pool, once nothing else can fail. Raises `SettingError`."""
+    source = options.chat_template or checkpoint.chat_template
+    template, pooler = ChatTemplate(source, checkpoint.tokenizer), checkpoint.pooler
+    limits = Limits(
+        options.max_batch, options.max_batch_tokens, options.prefill_chunk_tokens, options.max_wait
+    )
+    wanted, num_blocks = _wanted_context(checkpoint, options), _num_blocks(model, options)
+    cache = CacheManager(num_blocks, model.cache_windows, limits.step_tokens)
+    context_length = cache.longest_sequence(wanted)
+    drafter = Drafter(draft, model, max(num_blocks, blocks_for(context_length))) if draft else None
+    model.allocate_kv(num_blocks)
+
+    notices = checkpoint.notices
+    if options.draft_model and not draft:
+        notices += ("It generates no text, so it has no use for the draft model.",)
+    if context_length < wanted:
+        notices += (
+            f"The context is clamped from {wanted:,} to {context_length:,} tokens, which is all that the KV "
+            "cache holds. Raise --kv-cache-mb for more.",
+        )
+    return Parts(
+        options=options,
+        context_length=context_length,
+        capabilities=(
+            *(("completion", *template.capabilities) if model.architecture.has_head else ()),
+            *([pooler.purpose] if pooler else []),
+        ),
+        fingerprint=engine_fingerprint(model, checkpoint, source),
+        notices=notices,
+        template=template,
+        preparer=Preparer(checkpoint, context_length),
+        pool_preparer=PoolPreparer(checkpoint, pooler, context_length) if pooler else None,
+        draft=draft,
+        cache=cache,
+        scheduler=Scheduler(cache, limits, _first_pacer(model)),
+        proposer=Proposer(drafter),
+    )
+
+
+def _wanted_context(checkpoint: Checkpoint, options: EngineOptions) -> int:
+    longest = checkpoint.architecture.max_context
+    if checkpoint.pooler and not checkpoint.architecture.has_head:
+        # A higher limit is no mistake: it may be meant for a chat model that is served beside this one.
+        return min(options.context_length or longest, checkpoint.pooler.max_length)
+    if (options.context_length or 0) > longest:
+        raise SettingError(f"context_length must be at most the model's {longest}.")
+    return options.context_length or longest
+
+
+def _num_blocks(model: Model, options: EngineOptions) -> int:
+    megabytes = options.kv_cache_mb or min(available_memory() / 4 / _MB, MAX_DEFAULT_KV_MB)
+    block_bytes = model.kv_bytes_per_token * BLOCK_SIZE
+    if megabytes * _MB < block_bytes:
+        raise SettingError(f"kv_cache_mb must be at least {block_bytes / _MB:.3g}, to hold one block.")
+    return int(megabytes * _MB / block_bytes)
+
+
+def _first_pacer(model: Model) -> Pacer:
+    """A cautious guess from the model's multiplications. The first long step corrects the speed."""
+    matrices = model.multiplications_per_token
+    attention = 2.5 * model.multiplications_per_position  # in floats, so slower than the matrices
+    return Pacer(seconds_per_token=matrices / 50e9, crossover=matrices / attention)
