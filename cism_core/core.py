@@ -22,6 +22,7 @@ from cism_core.step import Step, as_failure, run_step
 from cism_core.tasks.task import Report, Task
 
 RATE_WINDOW = 2.0  # seconds over which `Stats.tokens_per_second` is taken
+IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for the disk
 
 
 @dataclass(slots=True)
@@ -128,6 +129,8 @@ class Core:
 
     def run(self, step: Step) -> None:
         """Runs the model for a step."""
+        if not step.slots:
+            self.parts.scheduler.wait(IDLE_SECONDS)
         run_step(step, self._model, self.parts.proposer)
 
     def commit(self, step: Step) -> None:
@@ -167,6 +170,7 @@ class Core:
                 spec_proposed=totals.spec_proposed,
                 spec_accepted=totals.spec_accepted,
                 tokens_per_second=sum(tokens for at, tokens in self._recent if at >= since) / RATE_WINDOW,
+                disk_hits=self.parts.cache.disk_hits,
             )
 
     # Starting a request
@@ -193,7 +197,9 @@ class Core:
         self._unscheduled[request] = now + options.queue_timeout
         salt = _salt(params.cache_salt, private)
         for task in request.unfinished:
-            sequence = entry.sequences[task] = SequenceState(task.tokens, params.priority, salt, task.atomic)
+            sequence = entry.sequences[task] = SequenceState(
+                task.tokens, params.priority, salt, task.atomic, private
+            )
             self._owners[sequence] = entry, task
             _state_needs(sequence, task, entry.spec_k)
             if task.index >= (MAX_CHOICES if params.prompt_logprobs is None else 1):

@@ -22,6 +22,7 @@ from cism_core.api.errors import (
 from cism_core.api.options import Capability, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
 from cism_core.api.params import PoolingKeywords, SamplingKeywords, SamplingParams, ToolChoice
+from cism_core.cache.disk import FLUSH_SECONDS
 from cism_core.constraints.compiler import Compiler
 from cism_core.constraints.constraint import GrammarBudget
 from cism_core.core import Core
@@ -120,6 +121,7 @@ class Engine:
 
         def rebuild(parts: Parts) -> Parts:
             changed = EngineOptions(**msgspec.structs.asdict(parts.options) | changes)
+            self.flush_prompt_cache()
             return self._build_parts(changed, parts.draft)
 
         self._core.replace_parts(rebuild)
@@ -127,10 +129,16 @@ class Engine:
     def close(self) -> None:
         """Aborts open requests, and returns the memory of the weights and the KV cache."""
         self._core.close()
+        self.flush_prompt_cache()
         self._compiler.clear()
         self.model.close()
         if draft := self._core.parts.draft:
             draft.model.close()
+
+    def flush_prompt_cache(self, seconds: float = FLUSH_SECONDS) -> None:
+        """Waits, up to that long, until the requests that have ended are saved in `prompt_cache_dir`."""
+        if disk := self._core.parts.cache.disk:
+            disk.flush(seconds)
 
     def __enter__(self) -> Self:
         return self

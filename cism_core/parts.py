@@ -1,9 +1,12 @@
 """Builds all that follows from an engine's options."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from cism_core.api.errors import SettingError
 from cism_core.api.options import MAX_DEFAULT_KV_MB, Capability, EngineOptions
+from cism_core.cache.block_files import BlockFiles
+from cism_core.cache.disk import DiskTier
 from cism_core.cache.groups import blocks_for
 from cism_core.cache.manager import CacheManager
 from cism_core.host.machine import available_memory
@@ -54,8 +57,14 @@ def build_parts(
     wanted, num_blocks = _wanted_context(checkpoint, options), _num_blocks(model, options)
     cache = CacheManager(num_blocks, model.cache_windows, limits.step_tokens)
     context_length = cache.longest_sequence(wanted)
+    files = None
+    if options.prompt_cache_dir and not model.architecture.is_encoder:
+        folder = Path(options.prompt_cache_dir).expanduser().absolute()
+        files = BlockFiles(folder, int(options.prompt_cache_mb * _MB), model.fingerprint)
     drafter = Drafter(draft, model, max(num_blocks, blocks_for(context_length))) if draft else None
     model.allocate_kv(num_blocks)
+    if files:
+        cache.disk = DiskTier(files, model.kv_memory, cache.pool)
 
     notices = checkpoint.notices
     if options.draft_model and not draft:

@@ -101,9 +101,16 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     draft_model: Annotated[
         str | None, Option("scheduling", "MODEL", "small model with the same vocabulary, to draft tokens")
     ] = None
+    prompt_cache_dir: Annotated[
+        str | None,
+        Option("machine", "FOLDER", "keep the prefix cache here too, so that it outlasts a restart"),
+    ] = None
+    prompt_cache_mb: Annotated[_Megabytes, Option("machine", "MB", "most that the folder may hold")] = 4096
 
     def __post_init__(self) -> None:
         _check_ranges(self)
+        if self.prompt_cache_dir and not self.prefix_cache:
+            raise SettingError("prompt_cache_dir keeps the prefix cache on disk, so that must be on.")
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -120,6 +127,8 @@ class EngineKeywords(TypedDict, total=False):
     prefix_cache: bool
     spec_k: int | None
     draft_model: str | None
+    prompt_cache_dir: str | None
+    prompt_cache_mb: float
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -63,3 +63,4 @@ class Stats(msgspec.Struct, frozen=True):
     spec_proposed: int
     spec_accepted: int
     tokens_per_second: float
+    disk_hits: int = 0  # tokens that were read from the prompt cache on disk

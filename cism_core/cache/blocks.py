@@ -1,7 +1,7 @@
 """The pool of KV blocks, and the prefix cache over it."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 PASSED_SHARE = 0.25
 
@@ -24,6 +24,7 @@ class BlockPool:
         self._passed: OrderedDict[int, None] = OrderedDict()  # some of `_cached`, in the same order
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._allocations: dict[int, int] = {}  # block -> how often it has been handed out to write to
 
     @property
     def used(self) -> int:
@@ -40,14 +41,20 @@ class BlockPool:
         """How many blocks `allocate` could give, the cached ones included."""
         return len(self._empty) + self.size - self._untouched + len(self._cached)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest run of `keys`, from the first, that is known."""
-        blocks = []
-        for key in keys:
-            if (block := self._block_of.get(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, key: bytes) -> int | None:
+        """The block that is published under the key, if one is."""
+        return self._block_of.get(key)
+
+    def copy_if_unchanged(self, key: bytes, read: Callable[[int], bytes]) -> bytes | None:
+        """Reads the key's block without holding it, from any thread. None if it is or was evicted."""
+        block = self.find(key)
+        if block is None:
+            return None
+        allocations = self._allocations[block]
+        if self.find(key) != block:
+            return None
+        data = read(block)
+        return data if self._allocations[block] == allocations else None
 
     def unheld(self, blocks: Iterable[int]) -> int:
         """How many of these would no longer be available once they were held."""
@@ -75,6 +82,7 @@ class BlockPool:
         else:
             block = self._evict(next(iter(self._cached)))
         self._holders[block] = 1
+        self._allocations[block] = self._allocations.get(block, 0) + 1
         return block
 
     def publish(self, block: int, key: bytes) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cism_core.cache.blocks import BlockPool
+from cism_core.cache.disk import DiskTier, Restore
 from cism_core.cache.groups import PagedGroup, WindowedGroup
 from cism_core.cache.keys import BlockKeys
 from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK, Chunk, Readout, Sampler
@@ -17,14 +18,18 @@ class Lease:
     """One sequence's share of the cache. Its owner appends to `tokens`; the rest is the manager's.
 
     The cache holds what the model remembers of `tokens[:computed]`. `block_tables` is empty, or has a table
-    for each group, in which the blocks that have left the group's window are `NO_BLOCK`.
+    for each group, in which the blocks that have left the group's window are `NO_BLOCK`. While there is a
+    `restore`, some of the blocks are still being read from disk.
     """
 
-    def __init__(self, tokens: "array[int]", salt: bytes) -> None:
+    def __init__(self, tokens: "array[int]", salt: bytes, private: bool = False) -> None:
         self.tokens = tokens
+        self.private = private  # nothing of it goes to disk
         self.keys = BlockKeys(tokens, salt)
         self.block_tables: list[array[int]] = []
         self.computed = 0
+        self.restore: Restore | None = None
+        self.unreadable: set[bytes] = set()  # keys whose files it has tried in vain
 
     def blocks(self) -> Iterator[int]:
         """Every block that it holds."""
@@ -50,6 +55,7 @@ class Match(NamedTuple):
 
     length: int  # tokens
     blocks: list[list[int]]  # for each group, those that it needs to go on from there
+    on_disk: list[bytes]  # the keys of those that are `NO_BLOCK` in `blocks`, in the same order
 
 
 class Occupancy(NamedTuple):
@@ -75,6 +81,8 @@ class CacheManager:
         """
         self.num_blocks = num_blocks
         self.pool = BlockPool(num_blocks * len(windows))
+        self.disk: DiskTier | None = None
+        self.disk_hits = 0  # tokens
         self.groups = [
             PagedGroup(number) if window is None else WindowedGroup(number, window, step_tokens)
             for number, window in enumerate(windows)
@@ -99,39 +107,69 @@ class CacheManager:
         """The longest prefix, of up to `most` tokens, from which every group can resume."""
         length = most // BLOCK_SIZE * BLOCK_SIZE
         while True:
-            blocks = []
+            match = Match(length, [], [])
             for group in self.groups:
                 needed = range(group.first_needed(length), length // BLOCK_SIZE)
-                blocks.append(self.pool.find(lease.keys[index] + group.tag for index in needed))
-                if len(blocks[-1]) < len(needed):  # every prefix that ends past the gap would need it too
-                    length = needed[len(blocks[-1])] * BLOCK_SIZE
+                blocks = self._find(lease, (lease.keys[index] + group.tag for index in needed), match.on_disk)
+                match.blocks.append(blocks)
+                if len(blocks) < len(needed):  # every prefix that ends past the gap would need it too
+                    length = needed[len(blocks)] * BLOCK_SIZE
                     break
             else:
-                return Match(length, blocks)
+                return match
 
     def will_match_further(self, lease: Lease, match: Match, most: int, others: Iterable[Lease]) -> bool:
-        """Whether one of `others` is yet to compute tokens that would lengthen the match."""
+        """Whether one of `others` is yet to compute, or is reading, tokens that the match lacks in memory."""
         index, end = match.length // BLOCK_SIZE, match.length + BLOCK_SIZE
-        return end <= most and any(
-            other.computed < end <= len(other.tokens) and other.keys[index] == lease.keys[index]
-            for other in others
-        )
+        for other in others:
+            if match.on_disk and other.restore and match.on_disk[0] in other.restore.blocks:
+                return True
+            if (
+                other.computed < end <= min(most, len(other.tokens))
+                and other.keys[index] == lease.keys[index]
+            ):
+                return True
+        return False
 
     def fits(self, lease: Lease, match: Match, without: Iterable[Lease] = ()) -> bool:
         """Whether all of a sequence fits if it resumes from `match`, once `without` have been released."""
-        pool, matched = self.pool, [block for blocks in match.blocks for block in blocks]
+        pool, matched = self.pool, [block for blocks in match.blocks for block in blocks if block != NO_BLOCK]
         fresh = sum(len(group.held(match.length, len(lease.tokens))) for group in self.groups) - len(matched)
         freed = pool.freed_by(block for other in without for block in other.blocks())
         return pool.available + len(freed.difference(matched)) >= fresh + pool.unheld(matched)
 
     def resume(self, lease: Lease, match: Match) -> None:
-        """Starts a sequence that holds nothing from the end of `match`."""
+        """Starts a sequence that holds nothing from the end of `match`. It may then have a `restore`."""
         for blocks in match.blocks:
             for block in blocks:
-                self.pool.hold(block)
-            passed = match.length // BLOCK_SIZE - len(blocks)
-            lease.block_tables.append(array("i", [NO_BLOCK] * passed + blocks))
+                if block != NO_BLOCK:
+                    self.pool.hold(block)
+        unread = []
+        for blocks in match.blocks:
+            table = array("i", [NO_BLOCK] * (match.length // BLOCK_SIZE - len(blocks)))
+            for block in blocks:
+                if block == NO_BLOCK:
+                    block = self.pool.allocate()
+                    unread.append(block)
+                table.append(block)
+            lease.block_tables.append(table)
         lease.computed = match.length
+        if self.disk and unread:
+            lease.restore = self.disk.restore(dict(zip(match.on_disk, unread, strict=True)))
+
+    def finish_restore(self, lease: Lease) -> bool:
+        """Offers others what a `restore` that is done has read. If that is not all, `release` the lease."""
+        restore, lease.restore = lease.restore, None
+        assert restore
+        positions = set()
+        for group, table in zip(self.groups, lease.block_tables, strict=True):
+            for index in range(group.first_needed(lease.computed), lease.computed // BLOCK_SIZE):
+                if (key := lease.keys[index] + group.tag) in restore.read:
+                    table[index] = self.pool.publish(table[index], key)
+                    positions.add(index)
+        self.disk_hits += len(positions) * BLOCK_SIZE
+        lease.unreadable |= restore.blocks.keys() - restore.read
+        return len(restore.read) == len(restore.blocks)
 
     def reserve(self, lease: Lease, length: int) -> int:
         """Makes room for up to `length` tokens in all, evicting if need be. Returns how many now fit.
@@ -169,6 +207,12 @@ class CacheManager:
 
     def release(self, lease: Lease, *, keep: bool = True) -> None:
         """Takes back all that a sequence holds. With `keep`, later sequences can still match it."""
+        if lease.restore:
+            lease.restore.cancel()
+            lease.restore = None
+        elif self.disk and keep and not lease.private and lease.computed >= BLOCK_SIZE:
+            indexes = range(lease.computed // BLOCK_SIZE)
+            self.disk.save([lease.keys[index] + group.tag for index in indexes for group in self.groups])
         tables, lease.block_tables, lease.computed = lease.block_tables, [], 0
         for index in reversed(range(max(map(len, tables), default=0))):  # a prefix outlives what follows it
             for group, table in zip(self.groups, tables, strict=True):
@@ -178,3 +222,15 @@ class CacheManager:
                     self.pool.release(table[index], keep=keep)
                 elif not keep:
                     self.pool.forget(lease.keys[index] + group.tag)
+
+    def _find(self, lease: Lease, keys: Iterable[bytes], on_disk: list[bytes]) -> list[int]:
+        """The blocks of the longest known run of `keys`. Those that are only on disk are `NO_BLOCK`."""
+        blocks = []
+        for key in keys:
+            block = self.pool.find(key)
+            if block is None:
+                if not self.disk or lease.private or key in lease.unreadable or not self.disk.has(key):
+                    break
+                on_disk.append(key)
+            blocks.append(NO_BLOCK if block is None else block)
+        return blocks

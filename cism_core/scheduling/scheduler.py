@@ -64,15 +64,22 @@ class Scheduler:
         """The next step. `shared` says that streams elsewhere wait for it to end."""
         if now >= self._next_promotion:
             self._promote(now)
+        self._finish_restores()
         self._grow()
         if self._may_admit:
             self._admit_waiting()
-        slots = deal(self.running, self._limits, self._pacer, shared)
+        slots = deal([s for s in self.running if not s.lease.restore], self._limits, self._pacer, shared)
         self._lend(slots)
         for slot in slots:
             slot.sequence.idle_since = now
         preempted, self._preempted = self._preempted, []
         return Plan(slots, preempted)
+
+    def wait(self, seconds: float) -> None:
+        """For a step that has no slots: waits, up to that long, for a sequence's prefix to come from disk."""
+        restores = (sequence.lease.restore for sequence in list(self.running))
+        if restore := next(filter(None, restores), None):
+            restore.wait(seconds)
 
     def advance(self, sequence: SequenceState, computed: int) -> None:
         """Records that a step has computed the sequence's tokens up to `computed`."""
@@ -96,6 +103,15 @@ class Scheduler:
         self.running.sort(key=_order)
         self.waiting.sort(key=_order)
         self._may_admit = True
+
+    def _finish_restores(self) -> None:
+        """Lets sequences run whose prefixes have come from disk. One with a damaged file queues again."""
+        for sequence in [s for s in self.running if s.lease.restore and s.lease.restore.done]:
+            if self._cache.finish_restore(sequence.lease):
+                self._count_hit(sequence)
+            else:
+                self.remove(sequence)
+                insort(self.waiting, sequence, key=_order)
 
     def _grow(self) -> None:
         """Gives running sequences room for their new tokens, at the cost of the lowest and newest."""
@@ -141,16 +157,22 @@ class Scheduler:
     def _admit(self, sequence: SequenceState, match: Match) -> None:
         self._cache.resume(sequence.lease, match)
         self._cache.reserve(sequence.lease, len(sequence.tokens))
-        sequence.cached_tokens += max(match.length - sequence.furthest, 0)  # its own work is no hit
-        self.prefix_hits += match.length
-        self.prefix_misses += sequence.remaining
+        if not sequence.lease.restore:
+            self._count_hit(sequence)
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_order)
+
+    def _count_hit(self, sequence: SequenceState) -> None:
+        found = sequence.lease.computed
+        sequence.cached_tokens += max(found - sequence.furthest, 0)  # its own work is no hit
+        self.prefix_hits += found
+        self.prefix_misses += sequence.remaining
 
     def _preempt(self) -> SequenceState:
         """Sends the lowest and newest runner back to the queue. What it computed stays in the cache."""
         sequence = self.running.pop()
-        sequence.furthest = max(sequence.furthest, sequence.lease.computed)
+        if not sequence.lease.restore:
+            sequence.furthest = max(sequence.furthest, sequence.lease.computed)
         self._cache.release(sequence.lease)
         insort(self.waiting, sequence, key=_order)
         self._preempted.append(sequence)

@@ -12,7 +12,14 @@ class SequenceState:
     scheduler's.
     """
 
-    def __init__(self, tokens: "array[int]", priority: int, salt: bytes = b"", atomic: bool = False) -> None:
+    def __init__(
+        self,
+        tokens: "array[int]",
+        priority: int,
+        salt: bytes = b"",
+        atomic: bool = False,
+        private: bool = False,
+    ) -> None:
         self.tokens = tokens
         self.priority = priority
         self.salt = salt  # only sequences with equal salts share the cache
@@ -20,7 +27,7 @@ class SequenceState:
         self.reusable = len(tokens) - 1  # tokens that nothing is read out from: the cache may supply them
         self.lookahead = 0  # how many draft tokens it could use in a step
 
-        self.lease = Lease(tokens, salt)
+        self.lease = Lease(tokens, salt, private)
         self.cached_tokens = 0  # those that it never had to compute
         self.furthest = 0  # the most that it had computed when preempted
         self.rank = priority  # rises with waiting

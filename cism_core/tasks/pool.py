@@ -133,7 +133,8 @@ def _pool(rows: Vector, positions: range, mode: PoolingMode) -> Vector:
 
 def _apply(stage: Stage, vector: Vector) -> Vector:
     if isinstance(stage, Normalize):
-        return vector / np.float32(max(math.sqrt(math.fsum((vector * vector).tolist())), 1e-12))
+        length = math.sqrt(math.fsum((vector * vector).tolist()))
+        return (vector / np.float32(max(length, 1e-12))).astype(np.float32)
     result: Vector
     if isinstance(stage, LayerNorm):
         centred = vector - np.float32(math.fsum(vector.tolist()) / len(vector))

@@ -35,7 +35,9 @@ class ChatOptions(msgspec.Struct, frozen=True):
 _OPTIONS = (
     declared_options(ChatOptions())
     | REAL_LOAD_OPTIONS
-    | serve_options("context_length", "chat_template", "spec_k", "draft_model")
+    | serve_options(
+        "context_length", "chat_template", "spec_k", "draft_model", "prompt_cache_dir", "prompt_cache_mb"
+    )
 )
 
 

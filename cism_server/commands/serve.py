@@ -34,6 +34,7 @@ from cism_server.settings import SERVE_OPTIONS, Settings
 _BACKLOG = 1024
 _OPEN_FILES = 65536
 _FILE_WARNING_SECONDS = 60
+_SAVE_SECONDS = 5  # for the prompt cache's last writes
 _EXIT_SECONDS = 1
 # A first request for each kind of model. A decoder that was tuned to embed or rerank can often generate too.
 _EXAMPLES: dict[Capability, tuple[str, dict[str, object]]] = {
@@ -99,6 +100,9 @@ async def _serve(listener: socket.socket, models: dict[str, str], settings: Sett
     finally:
         await service.drain()  # still listening, so that /ready can answer 503
         await runner.cleanup()
+    deadline_to_save = time.monotonic() + min(settings.shutdown_grace, _SAVE_SECONDS)
+    for model in service.registry.models.values():
+        model.engine.flush_prompt_cache(max(deadline_to_save - time.monotonic(), 0))
     status = 1 if service.runner.died.is_set() else 0
     # Python waits for an executor's threads at exit, and one may be inside a call that cannot be cancelled.
     deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])

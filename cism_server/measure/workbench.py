@@ -46,7 +46,9 @@ class Workbench:
     @asynccontextmanager
     async def copy(self, recipe: Recipe, progress: Progress) -> AsyncIterator[Engine]:
         """An engine that lasts as long as the block. `progress` should call `report`."""
-        engine = await recipe.configured(prefix_cache=False).load_in_background(progress)
+        engine = await recipe.configured(prefix_cache=False, prompt_cache_dir=None).load_in_background(
+            progress
+        )
         try:
             yield engine
         finally:

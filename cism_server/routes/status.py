@@ -23,7 +23,7 @@ class Status(msgspec.Struct):
     status: Literal["ok", "ready"]
 
 
-class ModelStats(Stats, frozen=True):
+class ModelStats(Stats, frozen=True, kw_only=True):
     """One model's batch, KV cache and speed."""
 
     kv_usage: float

@@ -22,6 +22,7 @@ _COUNTERS: dict[str, _Reading] = {
     "generation_tokens": ("Generated tokens.", lambda stats: stats.completion_tokens),
     "prefix_cache_queries": ("Tokens looked up.", lambda stats: stats.prefix_hits + stats.prefix_misses),
     "prefix_cache_hits": ("Tokens found in the prefix cache.", lambda stats: stats.prefix_hits),
+    "prefix_cache_disk_hits": ("Tokens read from the prompt cache on disk.", lambda stats: stats.disk_hits),
     "prefix_cache_evictions": ("Cached blocks given to other uses.", lambda stats: stats.evictions),
     "num_preemptions": ("Preemptions.", lambda stats: stats.preemptions),
     "spec_decode_num_draft_tokens": ("Draft tokens proposed.", lambda stats: stats.spec_proposed),

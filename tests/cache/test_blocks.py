@@ -13,7 +13,7 @@ def test_touched_memory_is_used_before_new_and_new_before_the_cache():
     touched = pool.allocate()
     pool.release(touched)
     assert [pool.allocate() for _ in range(3)] == [touched, 2, cached]
-    assert (pool.available, pool.evictions, pool.find([b"a"])) == (0, 1, [])
+    assert (pool.available, pool.evictions, pool.find(b"a")) == (0, 1, None)
 
 
 def test_the_least_recently_used_block_is_evicted():
@@ -22,7 +22,7 @@ def test_the_least_recently_used_block_is_evicted():
     pool.hold(first)
     pool.release(first)
     assert pool.allocate() == second
-    assert pool.find([b"a", b"b"]) == [first]
+    assert (pool.find(b"a"), pool.find(b"b")) == (first, None)
 
 
 def test_a_shared_block_is_in_use_until_its_last_holder_leaves():
@@ -30,9 +30,9 @@ def test_a_shared_block_is_in_use_until_its_last_holder_leaves():
     block = pool.publish(pool.allocate(), b"a")
     pool.hold(block)
     pool.release(block, keep=False)
-    assert (pool.available, pool.find([b"a"])) == (0, [block])
+    assert (pool.available, pool.find(b"a")) == (0, block)
     pool.release(block, keep=False)
-    assert (pool.available, pool.find([b"a"])) == (1, [])
+    assert (pool.available, pool.find(b"a")) == (1, None)
 
 
 def test_a_duplicate_is_traded_for_the_first_copy():

@@ -1,0 +1,120 @@
+"""The prefix cache's tier on disk. Blocks are copied out and in on threads of their own, beside the steps."""
+
+import atexit
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from cism_core.api.errors import ModelError
+from cism_core.cache.block_files import BlockFiles
+from cism_core.cache.blocks import BlockPool
+from cism_core.host.fork import held_across_fork
+from cism_core.runtime.kv_memory import KvMemory
+
+FLUSH_SECONDS = 5.0  # the longest that closing waits for writes
+_MOST_WAITING = 1024  # sequences whose blocks are yet to be written; beyond that, the oldest go unsaved
+_WARN_SECONDS = 60.0
+
+_log = logging.getLogger("cism")
+
+
+class Restore:
+    """Reads files into the blocks of one sequence. Until it is `done`, no step may use those."""
+
+    def __init__(self, files: BlockFiles, memory: KvMemory, blocks: dict[bytes, int]) -> None:
+        self.blocks = blocks  # by key
+        self.read: set[bytes] = set()  # the keys whose blocks are filled
+        self._files = files
+        self._memory = memory
+        self._cancelled = False
+        self._copying = held_across_fork(threading.Lock(), "model")
+        self._thread = threading.Thread(target=self._run, name="cism-restore", daemon=True)
+        self._thread.start()
+
+    @property
+    def done(self) -> bool:
+        """Whether it has ended, with every block or without."""
+        return not self._thread.is_alive()
+
+    def wait(self, seconds: float) -> None:
+        """Returns when it is done, or after that long."""
+        self._thread.join(seconds)
+
+    def cancel(self) -> None:
+        """Once this returns, it touches no block. It waits for one copy at most, and never for the disk."""
+        with self._copying:
+            self._cancelled = True
+
+    def _run(self) -> None:
+        for key, block in self.blocks.items():  # on past a damaged file, so that all such are removed
+            data = self._files.read(key, self._memory.block_bytes)
+            with self._copying:
+                if self._cancelled:
+                    return
+                if data is not None:
+                    self._memory.write_block(block, data)
+                    self.read.add(key)
+
+
+class DiskTier:
+    """Writes behind, and holds no block to do so: one that is evicted before its turn just goes unsaved."""
+
+    def __init__(self, files: BlockFiles, memory: KvMemory, pool: BlockPool) -> None:
+        self._files = files
+        self._memory = memory
+        self._pool = pool
+        self._waiting: deque[Sequence[bytes]] = deque(maxlen=_MOST_WAITING)
+        self._lock = held_across_fork(threading.Lock(), "model")  # over `_waiting` and `_writer`
+        self._writer: threading.Thread | None = None  # lives while there is something to write
+        self._next_warning = 0.0
+
+    def has(self, key: bytes) -> bool:
+        """Whether there is a file for the key."""
+        return self._files.has(key)
+
+    def restore(self, blocks: dict[bytes, int]) -> Restore:
+        """Starts to read each key's file into its block."""
+        return Restore(self._files, self._memory, blocks)
+
+    def save(self, keys: Sequence[bytes]) -> None:
+        """Has a sequence's blocks written, or their files renewed. The keys are in order of position."""
+        with self._lock:
+            self._waiting.append(keys)
+            if self._writer is None or not self._writer.is_alive():
+                self._writer = threading.Thread(target=self._write_all, name="cism-save", daemon=True)
+                atexit.register(self.flush)
+                self._writer.start()
+
+    def flush(self, seconds: float = FLUSH_SECONDS) -> None:
+        """Returns when all that waits has been written, or after that long."""
+        if writer := self._writer:
+            writer.join(seconds)
+
+    def _write_all(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._writer = None
+                    atexit.unregister(self.flush)
+                    return
+                keys = self._waiting.popleft()
+            try:
+                self._write(keys)
+            except ModelError:  # the pool has been freed
+                self._waiting.clear()
+            except OSError as error:
+                if time.monotonic() >= self._next_warning:
+                    self._next_warning = time.monotonic() + _WARN_SECONDS
+                    _log.warning("Cannot save prompts in %s: %s.", self._files.folder.parent, error.strerror)
+
+    def _write(self, keys: Sequence[bytes]) -> None:
+        # Each file counts as a little older than the one before, so that a prefix outlives what follows it.
+        now, unsaved = time.time_ns(), []
+        for place, key in enumerate(keys[: self._files.most_files(self._memory.block_bytes)]):
+            if not self._files.renew(key, now - 1000 * place):
+                unsaved.append((key, now - 1000 * place))
+        for key, time_ns in unsaved:
+            if (data := self._pool.copy_if_unchanged(key, self._memory.read_block)) is not None:
+                self._files.write(key, data, time_ns)
