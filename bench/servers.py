@@ -95,7 +95,7 @@ def cism_from(
 ) -> AbstractContextManager[Server]:
     """Starts the CISM that this Python command imports."""
     port = free_port()
-    command = [*python, "-m", "cism_server", "serve", model, "--port", port, *options]
+    command = [*python, "-m", "cism_server", "serve", model, *options, "--port", port]
     return launch(command, port, "/ready", **variables)
 
 
