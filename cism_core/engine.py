@@ -317,10 +317,15 @@ class Engine:
         return vectors
 
     def rerank(
-        self, query: str, documents: Iterable[str], **more: Unpack[PoolingKeywords]
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        max_tokens_per_doc: int | None = None,
+        **more: Unpack[PoolingKeywords],
     ) -> NDArray[np.float32]:
         """Each document's relevance to the query, from 0 to 1, in the order given. A long one is cut."""
-        request, scores = self.prepare_rerank(query, documents, **more)
+        request, scores = self.prepare_rerank(query, documents, max_tokens_per_doc=max_tokens_per_doc, **more)
         self._score([request])
         return scores
 
@@ -398,11 +403,13 @@ class Engine:
         query: str,
         documents: Iterable[str],
         *,
+        max_tokens_per_doc: int | None = None,
         cancel: threading.Event | None = None,
         **more: Unpack[PoolingKeywords],
     ) -> Pooled:
         """A request for what `rerank` gives, and the array that holds it once the request has ended."""
-        return self._pooling("rerank").scores(query, documents, pooling_params(**more), cancel)
+        params = pooling_params(**more)
+        return self._pooling("rerank").scores(query, documents, max_tokens_per_doc, params, cancel)
 
     def follow(
         self, requests: Sequence[Request], cancel: threading.Event | None = None

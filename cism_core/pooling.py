@@ -106,11 +106,20 @@ class PoolPreparer:
         return self._request(inputs, dimensions or width, params)
 
     def scores(
-        self, query: str, documents: Iterable[str], params: SamplingParams, cancel: threading.Event | None
+        self,
+        query: str,
+        documents: Iterable[str],
+        max_tokens_per_doc: int | None,
+        params: SamplingParams,
+        cancel: threading.Event | None,
     ) -> Pooled:
         """Markers in the texts stay text. A document that does not fit is cut, with a warning."""
         if not isinstance(query, str) or not query:
             raise PromptError("query must be a string that is not empty.", "query")
+        if max_tokens_per_doc is not None and (
+            not isinstance(max_tokens_per_doc, int) or max_tokens_per_doc < 1
+        ):
+            raise ParameterError("max_tokens_per_doc must be an integer of at least 1.", "max_tokens_per_doc")
         limit, query = self._limit(params), self._markers.disarm(query)
         prompt, tokenizer = self._pooler.prompts.get(None, ""), self._tokenizer
         if self._pooler.asks_yes_or_no:
@@ -128,6 +137,7 @@ class PoolPreparer:
                 f"The query leaves no room for a document in this request's {limit} tokens. Shorten it.",
                 "query",
             )
+        room = min(room, max_tokens_per_doc or room)
 
         inputs, cut = [], []
         for index, document in enumerate(_checked_list(documents, "documents")):

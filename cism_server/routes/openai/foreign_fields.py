@@ -64,7 +64,13 @@ class ForeignFields(msgspec.Struct, kw_only=True):
         return skipped_fields(self, ForeignFields)
 
 
-_ALSO_NEUTRAL = {"min_keep": 1, "reasoning_format": "deepseek", "t_max_predict_ms": -1, "top_n_sigma": 0}
+_ALSO_NEUTRAL = {
+    "min_keep": 1,
+    "rank_fields": ["text"],
+    "reasoning_format": "deepseek",
+    "t_max_predict_ms": -1,
+    "top_n_sigma": 0,
+}
 
 
 def skipped_fields(request: msgspec.Struct, foreign: type[msgspec.Struct]) -> list[str]:

@@ -12,7 +12,7 @@ from cism_core import Pooled
 from cism_server.http.admission import CLAIM, admit
 from cism_server.http.body import encoded_response, read_body
 from cism_server.http.openapi import describe
-from cism_server.routes.openai.foreign_fields import skipped, skipped_fields
+from cism_server.routes.openai.foreign_fields import skipped_fields
 from cism_server.routes.retrieval.pooling import PoolingReply, PoolingRequest, envelope, pool
 from cism_server.serving.errors import ApiError
 from cism_server.serving.job import Job
@@ -47,7 +47,7 @@ class RerankRequest(_ForeignRerankFields, kw_only=True):
     documents: list[str | Document]
     top_n: Annotated[int, msgspec.Meta(ge=0)] | None = None  # 0 is all, as in vLLM
     return_documents: bool | None = None
-    max_tokens_per_doc: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_tokens_per_doc: int | None = None  # 0 is no limit, likewise
 
     def texts(self) -> list[str]:
         """What is scored of each document."""
@@ -59,11 +59,6 @@ class RerankRequest(_ForeignRerankFields, kw_only=True):
                 raise ApiError("invalid_prompt", message, "documents")
             texts.append(text)
         return texts
-
-    def warnings(self, context_length: int) -> list[str]:
-        """A warning for each field that asks for something, and has no effect."""
-        cuts_earlier = 0 < (self.max_tokens_per_doc or 0) < context_length
-        return skipped_fields(self, _ForeignRerankFields) + [skipped("max_tokens_per_doc")] * cuts_earlier
 
 
 class RerankResult(msgspec.Struct):
@@ -98,7 +93,13 @@ async def rerank(request: web.Request) -> web.Response:
 
 
 def _prepare(job: Job, body: RerankRequest) -> Pooled:
-    return job.engine.prepare_rerank(body.query, body.texts(), cancel=job.cancel, **body.keywords())
+    return job.engine.prepare_rerank(
+        body.query,
+        body.texts(),
+        max_tokens_per_doc=body.max_tokens_per_doc or None,
+        cancel=job.cancel,
+        **body.keywords(),
+    )
 
 
 def _ranking(job: Job, body: RerankRequest, scores: NDArray[np.float32]) -> Ranking:
@@ -108,4 +109,4 @@ def _ranking(job: Job, body: RerankRequest, scores: NDArray[np.float32]) -> Rank
         for result in results:
             document = body.documents[result.index]
             result.document = {"text": document} if isinstance(document, str) else document
-    return Ranking(**envelope(job, body.warnings(job.engine.context_length)), results=results)
+    return Ranking(**envelope(job, skipped_fields(body, _ForeignRerankFields)), results=results)

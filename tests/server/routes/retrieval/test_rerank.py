@@ -43,12 +43,16 @@ async def test_an_object_is_scored_by_its_text_and_comes_back_whole(client):
 async def test_what_is_cut_or_skipped_is_reported(client):
     (warning,) = (await rerank(client, documents=["a", "hello " * 2000]))["cism_warnings"]
     assert warning.endswith("documents: 1.")
-    reply = await rerank(client, max_tokens_per_doc=5, rank_fields=["title"], truncation=True)
-    assert [warning.split("`")[1] for warning in reply["cism_warnings"]] == [
-        "rank_fields",
-        "max_tokens_per_doc",
-    ]
-    assert "cism_warnings" not in await rerank(client, max_tokens_per_doc=4096)
+    (warning,) = (await rerank(client, rank_fields=["title"], truncation=True))["cism_warnings"]
+    assert warning.startswith("`rank_fields` was skipped")
+    assert "cism_warnings" not in await rerank(client, rank_fields=["text"], max_tokens_per_doc=4096)
+
+
+async def test_only_the_start_of_a_document_is_scored_if_asked(client):
+    reply = await rerank(client, documents=["a", "a b c d"], max_tokens_per_doc=2)
+    scores = {result["index"]: result["relevance_score"] for result in reply["results"]}
+    assert [scores[0], scores[1]] == client.engine.rerank(QUERY, ["a", "a b"]).tolist()
+    assert reply["cism_warnings"] == ["Only the first 2 tokens were scored of these documents: 1."]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +63,7 @@ async def test_what_is_cut_or_skipped_is_reported(client):
         ({"documents": []}, "documents", "not 0"),
         ({"documents": ["a", ""]}, "documents", "documents[1] is empty"),
         ({"documents": ["a", {"title": "b"}]}, "documents", "documents[1]"),
+        ({"max_tokens_per_doc": -1}, "max_tokens_per_doc", "at least 1"),
         ({"top_n": -1}, "top_n", "0"),
     ],
 )

@@ -1,5 +1,8 @@
 """A generator, an embedder and a reranker on one server."""
 
+import subprocess
+import sys
+
 import pytest
 
 from cism_server.cli import main
@@ -66,6 +69,23 @@ async def test_options_for_the_generator_leave_the_others_working(tiny_model):
         assert log.count("runs at int8") == 2 and f"curl {client.url}{EMBED} " in log
         for path in (CHAT, EMBED, RERANK):
             await client.post(path, **BODIES.get(path, {}))
+
+
+def test_a_hybrid_precision_that_suits_no_model_is_refused(tiny_model):
+    models = [str(tiny_model(name)) for name in ("bert", "bert-reranker")]
+    command = [
+        sys.executable,
+        "-m",
+        "cism_server",
+        "serve",
+        *models,
+        "--precision",
+        "hybrid-fp4",
+        "--port",
+        "0",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode and "none of these models can run at hybrid-fp4" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["chat", "bench"])
