@@ -8,6 +8,8 @@ cdef extern from "isa/tiles.h" nogil:
         PLANES "CISM_PLANES"
         GROUP "CISM_GROUP"
         TOKEN_TILE "CISM_TOKEN_TILE"
+        SPAN "CISM_SPAN"
+        RUN "CISM_RUN"
         CISM_FP32
         CISM_INT8
         CISM_INT4
@@ -19,6 +21,7 @@ cdef extern from "isa/tiles.h" nogil:
     size_t run_bytes "cism_run_bytes"(int format)
     size_t scales_offset "cism_scales_offset"(int format, size_t group)
     size_t code_offset "cism_code_offset"(int format, size_t plane_stride, size_t r, size_t row)
+    size_t head_bytes "cism_head_bytes"(size_t width)
 
     ctypedef struct Unit "cism_unit":
         int format
@@ -40,6 +43,25 @@ cdef extern from "isa/tiles.h" nogil:
         float *out
         size_t out_stride
 
+    ctypedef struct Query "cism_query":
+        pass
+
+    ctypedef struct View "cism_view":
+        int first
+        int last
+
+    ctypedef struct Span "cism_span":
+        const float *queries
+        const View *views
+        int rows
+        int width
+        int runs
+        const char **blocks
+        const char **upcoming
+        int upcoming_runs
+        float *scratch
+        float *out
+
     ctypedef struct Tiles "cism_tiles":
         const char *name
         void (*multiply_codes)(const Unit *unit, const Group *inputs, int tokens, float *out,
@@ -48,6 +70,10 @@ cdef extern from "isa/tiles.h" nogil:
                                size_t out_stride) noexcept nogil
         void (*multiply_panels)(const Product *product, int count, int depth) noexcept nogil
         void (*mix_values)(const Product *product, int positions, int width) noexcept nogil
+        void (*encode_query)(float *query, float *spare, int width, Query *out) noexcept nogil
+        void (*encode_kv)(float *key, float *value, float *spare, int width, int slot,
+                          char *block) noexcept nogil
+        void (*attend_codes)(const Span *span) noexcept nogil
         void (*quantise)(const float *x, int groups, Group *out) noexcept nogil
         void (*narrow)(const float *x, int count, uint16_t *out) noexcept nogil
         void (*normalise)(const float *x, int count, bint centre, float eps, const float *weight,

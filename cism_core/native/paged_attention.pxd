@@ -14,10 +14,11 @@ cdef struct Token:
 cdef enum:
     KV_FP32
     KV_FP16
+    KV_INT8
 
 
 cdef struct KvPool:
-    # (block, layer, KV head) of keys (width, 16) and then values (16, width)
+    # (block, layer, KV head) of keys (width, 16) and then values (16, width); or as isa/kv_layout.h says
     char *memory
     size_t block_stride
     int format
@@ -52,7 +53,7 @@ cdef struct PagedAttention:  # serves every layer that has these heads
     int head_size
     int width  # head_size, padded to 16
     int max_tokens
-    size_t keys_bytes  # of one head, in one block
+    size_t head_bytes  # of one head's keys and values, in one block
     float *queries  # (kv_heads, max_tokens, group, width)
     float *pieces  # (PIECES, TILE_ROWS, 16 + width)
     Schedule schedule
@@ -65,8 +66,9 @@ cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles 
 cdef size_t attention_scratch(const PagedAttention *attention) noexcept nogil
 cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int count,
                            int threads) noexcept nogil
-cdef float *query_of(const PagedAttention *attention, int token, int head) noexcept nogil
+cdef void store_query(const PagedAttention *attention, int token, int head, float *query,
+                      float *spare) noexcept nogil
 cdef void store_kv(const PagedAttention *attention, const LayerCache *cache, int kv_head, const Token *token,
-                   const float *key, const float *value) noexcept nogil
+                   float *key, float *value, float *spare) noexcept nogil
 cdef void attend(Worker *worker, const PagedAttention *attention, const LayerCache *cache,
                  float *scratch, size_t scratch_stride, float *out, size_t out_stride) noexcept nogil

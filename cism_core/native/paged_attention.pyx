@@ -9,15 +9,16 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint16_t
 from libc.string cimport memcpy
 
-from cism_core.native.kernels cimport LANES, Product, count_of, round_up
+from cism_core.native.kernels cimport (
+    LANES, RUN, SPAN, Product, Query, Span, View, count_of, head_bytes, round_up,
+)
 from cism_core.native.team cimport parallel_for
 
 from cism_core.spec.cache_groups import cache_groups
 
-FORMATS = {"fp32": KV_FP32, "fp16": KV_FP16}
+FORMATS = {"fp32": KV_FP32, "fp16": KV_FP16, "int8": KV_INT8}
 
 cdef enum:
-    SPAN = 256
     SPAN_BLOCKS = 16
     TILE_ROWS = 24
     PIECES = 512  # room for (tile, KV head, span) softmaxes that wait to be merged
@@ -33,13 +34,16 @@ cdef struct AttentionPass:
     size_t out_stride
 
 
-cdef size_t keys_bytes(int head_size, int format) noexcept:
-    """What one head's keys take in a block. Its values take as much."""
-    return LANES * round_up(head_size, LANES) * (2 if format == KV_FP16 else 4)
+cdef size_t bytes_per_head(int head_size, int format) noexcept:
+    """What one head's keys and values take in a block."""
+    cdef int width = round_up(head_size, LANES)
+    if format == KV_INT8:
+        return head_bytes(width)
+    return 2 * LANES * width * (2 if format == KV_FP16 else 4)
 
 
 cdef size_t layer_bytes(object shape, int format) except 0:
-    return 2 * shape.heads * keys_bytes(shape.head_size, format)
+    return shape.heads * bytes_per_head(shape.head_size, format)
 
 
 def block_bytes(architecture, str kv_precision):
@@ -81,7 +85,7 @@ cdef void prepare_attention(PagedAttention *attention, Arena arena, const Tiles 
     attention.head_size = kind.head_size
     attention.width = round_up(kind.head_size, LANES)
     attention.max_tokens = max_tokens
-    attention.keys_bytes = keys_bytes(kind.head_size, pool.format)
+    attention.head_bytes = bytes_per_head(kind.head_size, pool.format)
     attention.schedule.work = <QueryTile *>arena.zeros(max_tokens * attention.group, sizeof(QueryTile))
     attention.queries = <float *>arena.zeros(max_tokens * kind.heads * attention.width, sizeof(float))
     attention.pieces = <float *>arena.zeros(PIECES * softmaxes_size(attention), sizeof(float))
@@ -134,27 +138,38 @@ cdef void schedule_queries(PagedAttention *attention, const Token *tokens, int c
     attention.schedule = plan
 
 
-cdef float *query_of(const PagedAttention *attention, int token, int head) noexcept nogil:
+cdef inline float *query_of(const PagedAttention *attention, int token, int head) noexcept nogil:
     """Where a scaled, rotated query belongs. The heads that share a KV head are neighbours."""
     cdef size_t row = (head // attention.group * attention.max_tokens + token) * attention.group
     return attention.queries + (row + head % attention.group) * attention.width
 
 
+cdef void store_query(const PagedAttention *attention, int token, int head, float *query,
+                      float *spare) noexcept nogil:
+    """Keeps a query that is padded with zeros to the attention's width. May overwrite it, and `spare`."""
+    if attention.pool.format == KV_INT8:
+        attention.tiles.encode_query(query, spare, attention.width, <Query *>query_of(attention, token, head))
+    else:
+        memcpy(query_of(attention, token, head), query, attention.width * sizeof(float))
+
+
 cdef inline char *keys_of(const PagedAttention *attention, const LayerCache *cache, int kv_head,
                           int block) noexcept nogil:
     cdef char *layer = attention.pool.memory + block * attention.pool.block_stride + cache.offset
-    return layer + 2 * kv_head * attention.keys_bytes
+    return layer + kv_head * attention.head_bytes
 
 
 cdef void store_kv(const PagedAttention *attention, const LayerCache *cache, int kv_head, const Token *token,
-                   const float *key, const float *value) noexcept nogil:
-    """Stores a key and a value, each padded with zeros to the attention's width."""
+                   float *key, float *value, float *spare) noexcept nogil:
+    """Keeps a key and a value, which are padded as a query is. May overwrite them, and `spare`."""
     cdef int block = token.block_tables[cache.cache_group][token.position // LANES]
     cdef char *keys = keys_of(attention, cache, kv_head, block)
-    cdef char *values = keys + attention.keys_bytes
+    cdef char *values = keys + attention.head_bytes // 2
     cdef int i, slot = token.position % LANES, width = attention.width
     cdef uint16_t *row = <uint16_t *>values + slot * width
-    if attention.pool.format == KV_FP16:
+    if attention.pool.format == KV_INT8:
+        attention.tiles.encode_kv(key, value, spare, width, slot, keys)
+    elif attention.pool.format == KV_FP16:
         attention.tiles.narrow(key, width, row)  # the value's row serves as scratch for a moment
         for i in range(width):
             (<uint16_t *>keys)[i * LANES + slot] = row[i]
@@ -238,43 +253,80 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
         merged += size
 
 
-cdef void find_next_keys(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, int count,
-                         const char **keys) noexcept nogil:
-    """The first blocks of the span that comes next in the order of tasks, to prefetch."""
+cdef inline View seen_in(const AttentionPass *job, const QueryTile *tile, int span) noexcept nogil:
+    """The positions of a span that any of a tile's rows sees. Blocks before them may have been freed."""
+    cdef int first = first_seen(job, position_of(job.attention, job.plan, tile, 0))
+    return View(max(first, span * SPAN), min(last_seen(job, tile, tile.rows - 1), (span + 1) * SPAN - 1))
+
+
+cdef inline void find_blocks(const AttentionPass *job, const QueryTile *tile, int kv_head, View seen,
+                             int start, int count, const char **blocks) noexcept nogil:
+    """One head's share of `count` blocks, from position `start`. The nearest stands in for one unseen."""
+    cdef const int *block_table = job.plan.tokens[tile.first_token].block_tables[job.cache.cache_group]
+    cdef int i, index
+    for i in range(count):
+        index = min(max(start // LANES + i, seen.first // LANES), seen.last // LANES)
+        blocks[i] = keys_of(job.attention, &job.cache, kv_head, block_table[index])
+
+
+cdef int find_upcoming(const AttentionPass *job, const QueryTile *tile, int kv_head, int span,
+                       const char **blocks) noexcept nogil:
+    """The blocks of the span that comes next in the order of tasks, to prefetch. Gives its positions."""
     span += 1
-    if span == spans_of(job.attention, job.plan, tile):
+    if span > last_seen(job, tile, tile.rows - 1) // SPAN:
         tile += 1
         if tile == job.plan.work + job.plan.tiles:
             tile = job.plan.work
             kv_head += 1  # past the last head lies the next layer's first
         span = first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN
-    cdef const int *block_table = job.plan.tokens[tile.first_token].block_tables[job.cache.cache_group]
-    cdef int i, block, last = position_of(job.attention, job.plan, tile, tile.rows - 1) // LANES
-    # Blocks before the window may have been freed.
-    cdef int first = max(span * SPAN, first_seen(job, position_of(job.attention, job.plan, tile, 0))) // LANES
-    for i in range(count):
-        block = block_table[min(first + i, last)]
-        keys[i] = keys_of(job.attention, &job.cache, kv_head, block)
+    cdef View seen = seen_in(job, tile, span)
+    find_blocks(job, tile, kv_head, seen, seen.first, SPAN_BLOCKS, blocks)
+    return seen.last + 1 - seen.first // LANES * LANES
 
 
 cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scores,
                       float *piece) noexcept nogil:
     """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
+    if job.attention.pool.format == KV_INT8:
+        attend_codes(job, tile, kv_head, span, scores, piece)
+    else:
+        attend_floats(job, tile, kv_head, span, scores, piece)
+
+
+cdef void attend_codes(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scratch,
+                       float *piece) noexcept nogil:
     cdef const PagedAttention *attention = job.attention
-    cdef const int *block_table = job.plan.tokens[tile.first_token].block_tables[job.cache.cache_group]
-    cdef int last = last_seen(job, tile, tile.rows - 1)
-    cdef int start = first_seen(job, position_of(attention, job.plan, tile, 0)) // LANES * LANES
-    start = max(start, span * SPAN)
+    cdef View seen = seen_in(job, tile, span)
+    cdef int row, start = seen.first // RUN * RUN, runs = count_of(seen.last + 1 - start, RUN)
+    cdef const char *blocks[SPAN_BLOCKS]
+    cdef const char *upcoming[SPAN_BLOCKS]
+    cdef View views[TILE_ROWS]
+    find_blocks(job, tile, kv_head, seen, start, runs * RUN // LANES, blocks)
+    cdef int upcoming_runs = count_of(find_upcoming(job, tile, kv_head, span, upcoming), RUN)
+    for row in range(tile.rows):
+        views[row] = View(first_seen(job, position_of(attention, job.plan, tile, row)) - start,
+                          last_seen(job, tile, row) - start)
+    cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
+    cdef Span work = Span(queries + tile.first_row * attention.width, &views[0], tile.rows, attention.width,
+                          runs, &blocks[0], &upcoming[0], upcoming_runs, scratch, piece)
+    attention.tiles.attend_codes(&work)
+
+
+cdef void attend_floats(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scores,
+                        float *piece) noexcept nogil:
+    cdef const PagedAttention *attention = job.attention
+    cdef View seen = seen_in(job, tile, span)
+    cdef int start = seen.first // LANES * LANES
     # Values are read up to the tile's last position only: what lies beyond is stale.
-    cdef int positions = min(last + 1, (span + 1) * SPAN) - start, blocks = count_of(positions, LANES)
+    cdef int positions = seen.last + 1 - start, blocks = count_of(positions, LANES)
     cdef const char *keys[SPAN_BLOCKS]
     cdef const char *values[SPAN_BLOCKS]
     cdef const char *next_keys[SPAN_BLOCKS]
     cdef int i, row, position, size = LANES + attention.width
+    find_blocks(job, tile, kv_head, seen, start, blocks, keys)
     for i in range(blocks):
-        keys[i] = keys_of(attention, &job.cache, kv_head, block_table[start // LANES + i])
-        values[i] = keys[i] + attention.keys_bytes
-    find_next_keys(job, tile, kv_head, span, blocks, next_keys)
+        values[i] = keys[i] + attention.head_bytes // 2
+    find_upcoming(job, tile, kv_head, span, next_keys)
 
     cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
     cdef Product product = Product(queries + tile.first_row * attention.width, attention.width, tile.rows,

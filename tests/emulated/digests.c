@@ -77,6 +77,39 @@ static void check_floats(const cism_tiles *tiles, int half) {
     report(tiles, half ? "fp16-products" : "fp32-products");
 }
 
+/* Rows 0 and 1 are the queries that come nearest to overflowing. Key 0 matches them, and values are at the limit. */
+static void check_kv(const cism_tiles *tiles, int width) {
+    enum { MOST = 80, SPAN_BLOCKS = CISM_SPAN / CISM_LANES };
+    static float cache[SPAN_BLOCKS][MOST * CISM_LANES], queries[ROWS * MOST], scratch[ROWS * CISM_SPAN];
+    float key[MOST], value[MOST], spare[MOST];
+    const char *blocks[SPAN_BLOCKS];
+    cism_view views[ROWS];
+    memset(cache, 0xFF, sizeof cache); /* the last slots stay NaN */
+    memset(queries, 0, sizeof queries);
+    for (int b = 0; b < SPAN_BLOCKS; b++) blocks[b] = (char *)cache[b];
+    for (int p = 0; p < 250; p++) {
+        for (int i = 0; i < width; i++) {
+            key[i] = p == 0 ? !i : weights[2][p * 17 + i];
+            value[i] = p % 3 ? weights[3][p * 19 + i] : i % 2 ? 50 : -50;
+        }
+        tiles->encode_kv(key, value, spare, width, p % CISM_LANES, (char *)cache[p / CISM_LANES]);
+    }
+    for (int row = 0; row < ROWS; row++) {
+        for (int i = 0; i < width; i++) key[i] = row < 2 ? !i * (row ? -9 : 9) : inputs[row][i] * (row - 2) / 64;
+        tiles->encode_query(key, spare, width, (cism_query *)(queries + row * width));
+        views[row] = (cism_view){row < 4 ? -9 : 5 * row, 249 - 7 * row};
+    }
+    note(cache, sizeof cache);
+    note(queries, sizeof queries);
+    for (int rows = 1; rows <= ROWS; rows++) {
+        const cism_span span = {queries, views, rows, width, 4 - rows % 3, blocks, blocks, 4, scratch, out};
+        memset(out, 0, sizeof(float) * rows * (CISM_LANES + width));
+        tiles->attend_codes(&span);
+        note(out, sizeof(float) * rows * (CISM_LANES + width));
+    }
+    report(tiles, width == 64 ? "int8-kv" : "int8-kv-odd");
+}
+
 static void check_rows(const cism_tiles *tiles) {
     for (int row = 0; row + 1 < ROWS; row++) {
         const float *x = inputs[row], *y = inputs[row + 1];
@@ -108,6 +141,8 @@ int main(void) {
         check_codes(all[i], CISM_FP4, "fp4");
         check_floats(all[i], 0);
         check_floats(all[i], 1);
+        check_kv(all[i], 64);
+        check_kv(all[i], 80);
         check_rows(all[i]);
     }
     return 0;

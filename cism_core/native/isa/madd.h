@@ -6,6 +6,14 @@
 #define PIN(x) __asm__ volatile("" : "+v"(x))
 #endif
 
+enum { KV_ROWS = WIDTH == 8 ? 4 : 8 };
+
+INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) {
+    sum += pair_shorts(pair_bytes(u, s) + pair_bytes(v, t), (shorts){0} + 1);
+    PIN(sum);
+    return sum;
+}
+
 INLINE shorts add_products(shorts sum, int first, words nibbles, const int8_t *four) {
     const shorts products = pair_bytes(nibbles, broadcast(four));
     sum = first ? products : sum + products;

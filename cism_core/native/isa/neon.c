@@ -29,7 +29,7 @@
 #define WIDTH 4
 #include "vectors.h"
 
-enum { CODE_PARTS = 2, CODE_TOKENS = 4, FLOAT_PANELS = 1 };
+enum { CODE_PARTS = 2, CODE_TOKENS = 4, FLOAT_PANELS = 1, KV_ROWS = 4 };
 
 INLINE floats splat(float x) { return vdupq_n_f32(x); }
 INLINE floats fused(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
@@ -48,6 +48,17 @@ INLINE void store_bytes(void *to, ints x) {
     const int16x4_t shorts = vmovn_s32(x);
     const int32_t four = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
     memcpy(to, &four, sizeof four);
+}
+
+INLINE void store_four(uint8_t *to, const ints x[4]) {
+    UNROLL for (int i = 0; i < 4; i++) store_bytes(to + i * WIDTH, x[i]);
+}
+
+/* sdot takes only signed bytes, and u is (u - 128) - -128. */
+INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) {
+    const int8x16_t top = vdupq_n_s8(-128);
+    sum -= vdotq_s32(vdotq_s32(vdupq_n_s32(0), top, (int8x16_t)s), top, (int8x16_t)t);
+    return vdotq_s32(vdotq_s32(sum, (int8x16_t)u ^ top, (int8x16_t)s), (int8x16_t)v ^ top, (int8x16_t)t);
 }
 
 /* Register r of a group's weights as signed bytes, which is what sdot takes. */

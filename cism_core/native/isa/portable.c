@@ -4,7 +4,7 @@
 #define WIDTH 4
 #include "vectors.h"
 
-enum { CODE_PARTS = 1, CODE_TOKENS = 1, FLOAT_PANELS = 1 };
+enum { CODE_PARTS = 1, CODE_TOKENS = 1, FLOAT_PANELS = 1, KV_ROWS = 1 };
 
 INLINE floats splat(float x) { return (floats){x, x, x, x}; }
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
@@ -40,6 +40,20 @@ INLINE floats load_bytes(const uint8_t *from) { return to_floats((ints){from[0],
 INLINE void store_bytes(void *to, ints x) {
     for (int i = 0; i < WIDTH; i++) ((uint8_t *)to)[i] = (uint8_t)x[i];
 }
+
+INLINE void store_four(uint8_t *to, const ints x[4]) {
+    UNROLL for (int i = 0; i < 4; i++) store_bytes(to + i * WIDTH, x[i]);
+}
+
+/* Each product fits in 16 bits, and they are added in 32. */
+INLINE ints add_fours(ints sum, words u, ints s) {
+    typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * WIDTH)));
+    const ints even = (ints)(((shorts)u & 255) * ((shorts)((unsigned_shorts)s << 8) >> 8));
+    const ints odd = (ints)((shorts)((unsigned_shorts)u >> 8) * ((shorts)s >> 8));
+    return sum + (even >> 16) + (odd >> 16) + ((ints)((words)even << 16) >> 16) + ((ints)((words)odd << 16) >> 16);
+}
+
+INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) { return add_fours(add_fours(sum, u, s), v, t); }
 
 static void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
                            const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {

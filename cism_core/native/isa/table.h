@@ -3,6 +3,7 @@
 #include "float_tiles.h"
 #include "pack_tiles.h"
 #include "row_tiles.h"
+#include "kv_tiles.h" /* after the rows' */
 #ifdef BATCH_TILES
 #include BATCH_TILES
 #endif
@@ -15,6 +16,9 @@ static const cism_tiles table = {
 #endif
     .multiply_panels = multiply_panels,
     .mix_values = mix_values,
+    .encode_query = encode_query,
+    .encode_kv = encode_kv,
+    .attend_codes = attend_codes,
     .quantise = quantise,
     .narrow = narrow,
     .normalise = normalise,

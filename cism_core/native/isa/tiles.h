@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "kv_layout.h"
+
 enum {
     CISM_LANES = 16,     /* rows in a panel, and positions in a KV block */
     CISM_UNIT = 32,      /* rows of a matrix that a tile takes at once */
@@ -105,6 +107,11 @@ typedef struct {
     void (*multiply_panels)(const cism_product *product, int count, int depth);
     /* out[row][column] = sum over p < positions of inputs[row][p] * blocks[p / 16][p % 16][column] */
     void (*mix_values)(const cism_product *product, int positions, int width);
+
+    /* For 8-bit KV. The first two overwrite their inputs, and `spare`: each is `width` floats. */
+    void (*encode_query)(float *query, float *spare, int width, cism_query *out);
+    void (*encode_kv)(float *key, float *value, float *spare, int width, int slot, char *block);
+    void (*attend_codes)(const cism_span *span);
 
     void (*quantise)(const float *x, int groups, cism_group *out);
     void (*narrow)(const float *x, int count, uint16_t *out); /* to fp16, saturating */

@@ -28,6 +28,13 @@ INLINE void store_bytes(void *to, ints x) {
     memcpy(to, &eight, sizeof eight);
 }
 
+INLINE void store_four(uint8_t *to, const ints x[4]) {
+    const __m256i low = _mm256_packus_epi32((__m256i)(x[0] & 255), (__m256i)(x[1] & 255));
+    const __m256i high = _mm256_packus_epi32((__m256i)(x[2] & 255), (__m256i)(x[3] & 255));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    store(to, (floats)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+}
+
 INLINE words look_up_fp4(words codes) {
     const __m256i levels = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)CISM_FP4_LEVELS));
     return (words)_mm256_shuffle_epi8(levels, (__m256i)codes);

@@ -21,6 +21,10 @@ INLINE floats load_bytes(const uint8_t *from) {
 
 INLINE void store_bytes(void *to, ints x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
+INLINE void store_four(uint8_t *to, const ints x[4]) {
+    UNROLL for (int i = 0; i < 4; i++) store_bytes(to + i * WIDTH, x[i]);
+}
+
 INLINE words look_up_fp4(words codes) {
     const __m512i levels = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)CISM_FP4_LEVELS));
     return (words)_mm512_shuffle_epi8(levels, (__m512i)codes);

@@ -6,8 +6,8 @@ from libc.string cimport memcpy, memset
 from cism_core.native.kernels cimport UNIT, round_up
 from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
 from cism_core.native.paged_attention cimport (
-    LayerCache, PagedAttention, Token, attend, attention_scratch, prepare_attention, query_of,
-    schedule_queries, store_kv,
+    LayerCache, PagedAttention, Token, attend, attention_scratch, prepare_attention, schedule_queries,
+    store_kv, store_query,
 )
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
@@ -70,7 +70,7 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     if first_with_heads:
         prepare_attention(layer.paged, builder.arena, workspace.tiles, workspace.kv_pool, kind,
                           workspace.slice_tokens)
-        builder.reserve_scratch(max(attention_scratch(layer.paged), <size_t>2 * layer.paged.width))
+        builder.reserve_scratch(max(attention_scratch(layer.paged), <size_t>3 * layer.paged.width))
         sublayer.plan = plan_attention
     cache_group, offset = builder.cache_places[0]
     layer.cache = LayerCache(cache_group, offset, kind.window or 0)
@@ -155,18 +155,24 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
     cdef const float *queries = layer.projected + token * layer.projected_stride
     cdef const float *keys = queries + layer.qkv[0].units * UNIT
     cdef const float *values = keys + layer.qkv[1].units * UNIT
-    cdef float *key = workspace.scratch + thread * workspace.scratch_stride
-    cdef float *value = key + width
-    cdef float *query
+    cdef float *rotated = workspace.scratch + thread * workspace.scratch_stride
+    cdef float *value = rotated + width
+    cdef float *spare = value + width
     for head in range(kv_head * group, (kv_head + 1) * group):
-        query = query_of(layer.paged, token, head)
-        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * size, query)
-        rescale(query, layer.scale, size)
-    if size < width:  # the padding is stored too
-        memset(key, 0, 2 * width * sizeof(float))
-    rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, key)
+        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * size, rotated)
+        rescale(rotated, layer.scale, size)
+        pad_head(layer.paged, rotated)
+        store_query(layer.paged, token, head, rotated, spare)
+    rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, rotated)
+    pad_head(layer.paged, rotated)
     memcpy(value, values + kv_head * size, size * sizeof(float))
-    store_kv(layer.paged, &layer.cache, kv_head, frame.tokens + token, key, value)
+    pad_head(layer.paged, value)
+    store_kv(layer.paged, &layer.cache, kv_head, frame.tokens + token, rotated, value, spare)
+
+
+cdef inline void pad_head(const PagedAttention *paged, float *head) noexcept nogil:
+    if paged.head_size < paged.width:
+        memset(head + paged.head_size, 0, (paged.width - paged.head_size) * sizeof(float))
 
 
 cdef void rotate_head(const Workspace *workspace, const AttentionLayer *layer, const Norm *norm, int token,

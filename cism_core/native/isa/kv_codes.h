@@ -1,0 +1,71 @@
+/* Turns queries, keys and values into the codes that `kv_layout.h` describes. */
+
+/* A Hadamard transform, in as many rounds as `width` has factors of two. It multiplies every dot product by
+ * what it returns. A key's few large channels are spread over the others, so its codes are finer. */
+INLINE int mix_channels(float *restrict x, float *restrict spare, int width) {
+    int gain = 1;
+    for (; width % (2 * gain) == 0; gain *= 2) {
+        for (int i = 0; i < width / 2; i++) {
+            spare[i] = x[2 * i] + x[2 * i + 1];
+            spare[width / 2 + i] = x[2 * i] - x[2 * i + 1];
+        }
+        for (int i = 0; i < width; i += WIDTH) store(x + i, load(spare + i));
+    }
+    return gain;
+}
+
+/* Saturates as fp16 does, which also leaves no NaN: every scale is finite, and every code in range. */
+INLINE void saturate(float *x, int width) {
+    for (int i = 0; i < width; i += WIDTH) store(x + i, clamp(load(x + i), -65504, 65504));
+}
+
+/* The scale at which `peak` becomes the code `most`. Its floor keeps denormals out of later products. */
+INLINE float scale_for(float peak, int most) { return (peak > 1e-12f ? peak : 1e-12f) / most; }
+
+INLINE void round_to_codes(const float *x, int width, float scale, int zero, void *codes) {
+    const float inverse = 1 / scale;
+    for (int i = 0; i < width; i += WIDTH)
+        store_bytes((uint8_t *)codes + i, (ints)(load(x + i) * inverse + CISM_ROUNDER) + zero);
+}
+
+/* Fills `codes` from -127 to 127, around `zero`, and gives their scale. */
+INLINE float encode_head(const float *x, int width, int zero, uint8_t *codes) {
+    floats peaks = splat(0);
+    for (int i = 0; i < width; i += WIDTH) peaks = larger(magnitude(load(x + i)), peaks);
+    const float scale = scale_for(largest_lane(peaks), 127);
+    round_to_codes(x, width, scale, zero, codes);
+    return scale;
+}
+
+TILE void encode_query(float *query, float *spare, int width, cism_query *out) {
+    saturate(query, width);
+    const int gain = mix_channels(query, spare, width);
+    /* A set's positive sum, or its negative one if that is larger, is half of (sum of sizes + size of sum). */
+    for (int i = 0; i < width; i += 8)
+        for (int set = 0; set < 2; set++) {
+            const float *x = query + i + 2 * set;
+            spare[i / 4 + set] = (fabsf(x[0]) + fabsf(x[4])) + (fabsf(x[1]) + fabsf(x[5])) +
+                                 fabsf((x[0] + x[4]) + (x[1] + x[5]));
+        }
+    float peak = 0;
+    for (int i = 0; i < width / 4; i++) peak = spare[i] > peak ? spare[i] : peak;
+    const float scale = scale_for(peak / 2, CISM_QUERY_SET - CISM_SET_ROUNDING);
+    round_to_codes(query, width, scale, 0, out->codes);
+    int32_t total = 0;
+    for (int i = 0; i < width; i++) total += out->codes[i];
+    out->scale = scale / gain;
+    out->start = -CISM_KEY_ZERO * total;
+}
+
+TILE void encode_kv(float *key, float *value, float *spare, int width, int slot, char *block) {
+    const uint8_t *codes = (uint8_t *)spare;
+    saturate(key, width);
+    mix_channels(key, spare, width);
+    ((float *)(block + cism_key_scales(width)))[slot] = encode_head(key, width, CISM_KEY_ZERO, (uint8_t *)spare);
+    for (int i = 0; i < width; i += 4) memcpy(block + i * CISM_LANES + 4 * slot, codes + i, 4);
+
+    saturate(value, width);
+    ((float *)(block + cism_value_scales(width)))[slot] = encode_head(value, width, 0, (uint8_t *)spare);
+    char *column = block + cism_value_codes(width) + slot / 4 * 4 * width + slot % 4;
+    for (int i = 0; i < width; i++) column[4 * i] = codes[i];
+}

@@ -1,0 +1,59 @@
+/* 8-bit keys and values, and the arithmetic of attention over them.
+ *
+ * One head's share of a block, with `width` channels and 16 slots, is
+ *   uint8 keys[width / 4][16 slots][4 channels], float key_scales[16], float value_scales[16],
+ *   int8 values[4][width][4 slots]
+ * A key is (code - CISM_KEY_ZERO) * scale, after a Hadamard transform that queries get too. A value is
+ * code * scale. Each scale is of one token and head.
+ *
+ * Queries and softmax weights become bytes as well, and both products are exact sums of integers. Without
+ * VNNI, x86 adds such products in 16 bits, here in sets of four. So scales are chosen to bound every set:
+ *   queries  channels 0, 1, 4, 5 of every eight, and 2, 3, 6, 7. The positive codes of a set add up to at
+ *            most CISM_QUERY_SET, and so do the negative ones. A query has one scale.
+ *   weights  two neighbouring slots, in both of a pair of blocks. A set adds up to at most CISM_WEIGHT_SET.
+ *            A weight includes its value's scale, and each run of CISM_RUN absolute positions has a scale. */
+#ifndef CISM_KV_LAYOUT_H
+#define CISM_KV_LAYOUT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    CISM_SPAN = 256, /* absolute positions that share a softmax */
+    CISM_RUN = 64,
+    CISM_KEY_ZERO = 128,
+    CISM_QUERY_SET = 128,  /* times a key's 255, this fits in 16 bits */
+    CISM_WEIGHT_SET = 257, /* as this does, times a value's 127 */
+    CISM_SET_ROUNDING = 2, /* the most that rounding adds to a set */
+};
+
+static inline size_t cism_key_scales(size_t width) { return 16 * width; }
+static inline size_t cism_value_scales(size_t width) { return 16 * (width + sizeof(float)); }
+static inline size_t cism_value_codes(size_t width) { return 16 * (width + 2 * sizeof(float)); }
+static inline size_t cism_head_bytes(size_t width) { return cism_value_codes(width) + 16 * width; }
+
+typedef struct { /* in the room of `width` floats */
+    float scale;
+    int32_t start; /* cancels CISM_KEY_ZERO */
+    int8_t codes[];
+} cism_query;
+
+typedef struct { /* the positions that a row sees, counted from the first block's; either may lie outside */
+    int first, last;
+} cism_view;
+
+/* Rows of queries, and whole runs of one span. What no row sees may hold anything. */
+typedef struct {
+    const float *queries; /* a cism_query every `width` floats */
+    const cism_view *views;
+    int rows;
+    int width;
+    int runs;
+    const char *const *blocks;   /* one head's share of each */
+    const char *const *upcoming; /* the same for the next call, to prefetch meanwhile */
+    int upcoming_runs;
+    float *scratch;              /* (rows, CISM_SPAN) */
+    float *out;                  /* each row's softmax, as `merge_softmax` takes it */
+} cism_span;
+
+#endif
