@@ -22,11 +22,13 @@ from cism_core.api.options import (
     EngineInfo,
     EngineKeywords,
     EngineOptions,
+    KvPrecision,
     LoadOptions,
     Option,
     Precision,
     Progress,
     ThreadCount,
+    default_kv_precision,
 )
 from cism_core.api.outputs import FinishReason, Stats, Timeline, Timings, TokenLogprob, Usage
 from cism_core.api.params import (
@@ -87,6 +89,7 @@ __all__ = [
     "GrammarError",
     "InputType",
     "JsonSchema",
+    "KvPrecision",
     "LoadOptions",
     "Model",
     "ModelError",
@@ -125,6 +128,7 @@ __all__ = [
     "available_memory",
     "content_text",
     "cpu_features",
+    "default_kv_precision",
     "default_threads",
     "estimate_memory",
     "join_outputs",

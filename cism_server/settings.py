@@ -16,6 +16,7 @@ from cism_core import (
     ActPrecision,
     EngineKeywords,
     EngineOptions,
+    KvPrecision,
     LoadOptions,
     Option,
     Precision,
@@ -122,6 +123,7 @@ class ServerKeywords(EngineKeywords, total=False):
     no_prefix_cache: bool
     precision: Precision
     act_precision: ActPrecision | None
+    kv_precision: KvPrecision | None
     revision: str | None
     local_files_only: bool
     random_weights: bool

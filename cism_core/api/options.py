@@ -21,6 +21,7 @@ MAX_THREADS = 256
 Precision = Literal["fp32", "int8", "hybrid-int4", "hybrid-fp4"]
 ActPrecision = Literal["int8", "fp32"]
 Capability = Literal["completion", "chat", "tools", "thinking", "embedding", "rerank"]
+KvPrecision = Literal["fp16", "fp32", "int8"]
 ThreadCount = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
 DraftLength = Annotated[int, Meta(ge=0, le=MAX_SPEC_K)]
 Progress = Callable[[str, float], None]  # told a stage of a load, and the fraction of it that is done
@@ -47,6 +48,10 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
     act_precision: Annotated[
         ActPrecision | None,
         Option("model", "NAME", "of the activations: int8 (the default for quantised weights) or fp32"),
+    ] = None
+    kv_precision: Annotated[
+        KvPrecision | None,
+        Option("model", "NAME", "of the KV cache: fp16 (the default for quantised weights), fp32 or int8"),
     ] = None
     revision: Annotated[str | None, Option("model", "REVISION", "branch, tag or commit on Hugging Face")] = (
         None
@@ -155,6 +160,12 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...]  # what to tell the user at start-up
     draft_model: str | None = None
     capabilities: tuple[Capability, ...] = ()
+    kv_precision: str = "fp16"
+
+
+def default_kv_precision(precision: str) -> KvPrecision:
+    """The precision of the KV cache that goes with weights of this one, unless another is asked for."""
+    return "fp32" if precision == "fp32" else "fp16"
 
 
 def _check_ranges(options: msgspec.Struct) -> None:

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.errors import ModelError, SettingError
-from cism_core.api.options import MAX_THREADS, Progress
+from cism_core.api.options import MAX_THREADS, KvPrecision, Progress, default_kv_precision
 from cism_core.host import machine
 from cism_core.host.fork import held_across_fork
 from cism_core.loading.checkpoint import Checkpoint
@@ -41,10 +42,12 @@ _DESCRIPTIONS = {
 }
 
 
-def estimate_memory(checkpoint: Checkpoint, precision: str) -> tuple[int, int]:
+def estimate_memory(
+    checkpoint: Checkpoint, precision: str, kv_precision: str | None = None
+) -> tuple[int, int]:
     """Bytes for the packed weights, and for each token in the KV cache. Reads no weights."""
     weight_bytes = sum(place.size for place in plan_packing(checkpoint.architecture, precision))
-    return weight_bytes, kv_bytes_per_token(checkpoint.architecture, _choose_kv(precision))
+    return weight_bytes, kv_bytes_per_token(checkpoint.architecture, _choose_kv(precision, kv_precision))
 
 
 class Model:
@@ -60,15 +63,16 @@ class Model:
         *,
         precision: str = "int8",
         act_precision: str | None = None,
+        kv_precision: str | None = None,
         threads: int | None = None,
         kernel: str = "auto",
         progress: Progress | None = None,
     ) -> None:
         self.architecture = checkpoint.architecture
-        self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision)
+        self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision, kv_precision)
         self.precision = precision
         self.act_precision = _choose_activations(precision, act_precision)
-        self.kv_precision = _choose_kv(precision)
+        self.kv_precision = _choose_kv(precision, kv_precision)
         self.cache_windows = [group.window for group in cache_groups(self.architecture)]
         self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
         self.kernel = _choose_kernel(kernel)
@@ -92,6 +96,8 @@ class Model:
             f"({_ARITHMETIC}, {checksum!r}, {spell_architecture(self.architecture)}, "
             f"{checkpoint.token_count}, {precision!r}, {self.act_precision!r})"
         )
+        if self.kv_precision != default_kv_precision(precision):
+            facts += f" with {self.kv_precision} KV"
         self.fingerprint = "fp_" + hashlib.sha256(facts.encode()).hexdigest()[:16]
         self._threads = threads
         # Re-entrant, so that a signal's handler may close the model.
@@ -184,8 +190,11 @@ class Model:
                 self.kv_memory.close()
 
 
-def _choose_kv(precision: str) -> str:
-    return "fp32" if precision == "fp32" else "fp16"
+def _choose_kv(precision: str, kv_precision: str | None) -> str:
+    choices = get_args(KvPrecision)
+    if kv_precision is not None and kv_precision not in choices:
+        raise SettingError(f"There is no kv_precision {kv_precision!r}: choose from {', '.join(choices)}.")
+    return kv_precision or default_kv_precision(precision)
 
 
 def _choose_activations(precision: str, act_precision: str | None) -> str:

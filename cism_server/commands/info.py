@@ -15,7 +15,7 @@ from cism_server.commands.flags import add_flags, read_flags, serve_options
 from cism_server.settings import Settings
 
 _MB = 2**20
-_OPTIONS = serve_options("revision", "local_files_only")
+_OPTIONS = serve_options("kv_precision", "revision", "local_files_only")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,10 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
     pooler = checkpoint.pooler
     context = pooler.max_length if pooler and not shape.has_head else shape.max_context
     purpose = f", for {pooler.purpose}" if pooler else ""
-    print(f"\n{checkpoint.model_id}: {shape.model_type}, context {context:,}{purpose}")
+    chosen = f", {options.kv_precision} KV" if options.kv_precision else ""
+    print(f"\n{checkpoint.model_id}: {shape.model_type}, context {context:,}{purpose}{chosen}")
     print(f"{'precision':12}{'weights':>12}{'KV, 1,000 tokens':>19}{'KV, full context':>19}")
     for precision in PRECISIONS if shape.has_head else ("fp32", "int8"):
-        weights, per_token = estimate_memory(checkpoint, precision)
+        weights, per_token = estimate_memory(checkpoint, precision, options.kv_precision)
         kv = "".join(f"{tokens * per_token / _MB:16,.1f} MB" for tokens in (1000, context))
         sizes = f"{weights / _MB:9,.1f} MB{kv}"
         print(f"{precision:12}{sizes}{'  too large for this machine' if weights > memory else ''}")

@@ -173,8 +173,8 @@ def _describe(model: ServedModel) -> None:
     kv_tokens = info.num_blocks * info.block_size
     log.info(
         f"Loaded {model.name}: precision {info.precision} ({info.weight_mb:,.0f} MB, "
-        f"{info.act_precision} activations), kernel {info.kernel}, threads {info.threads}, "
-        f"context {info.context_length:,} tokens, "
+        f"{info.act_precision} activations, {info.kv_precision} KV), kernel {info.kernel}, "
+        f"threads {info.threads}, context {info.context_length:,} tokens, "
         f"KV capacity {kv_tokens:,} tokens ({kv_tokens * info.kv_bytes_per_token / 2**20:,.0f} MB)"
     )
     if info.draft_model:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 from aiohttp import web
 
-from cism_core import ActPrecision, Precision, ThreadCount
+from cism_core import ActPrecision, KvPrecision, Precision, ThreadCount
 from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
 from cism_server.http.keys import SERVICE
@@ -32,6 +32,7 @@ class LoadRequest(msgspec.Struct):
     model: Name | None = None
     precision: Precision | None = None
     act_precision: ActPrecision | None = None
+    kv_precision: KvPrecision | None = None
     revision: Name | None = None
     threads: ThreadCount | None = None
     trust_remote_code: bool | None = None
@@ -125,6 +126,7 @@ async def load(request: web.Request) -> web.Response:
     wanted = present.as_asked(
         precision=body.precision,
         act_precision=body.act_precision,
+        kv_precision=body.kv_precision,
         revision=body.revision,
         threads=body.threads,
     )

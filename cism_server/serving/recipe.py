@@ -8,7 +8,15 @@ from typing import Any, Self
 
 import msgspec
 
-from cism_core import Capability, Engine, EngineOptions, LoadOptions, Progress, open_checkpoint
+from cism_core import (
+    Capability,
+    Engine,
+    EngineOptions,
+    LoadOptions,
+    Progress,
+    default_kv_precision,
+    open_checkpoint,
+)
 from cism_server.serving.errors import ApiError
 from cism_server.serving.log import log
 from cism_server.serving.registry import Registry
@@ -47,6 +55,8 @@ class Recipe(msgspec.Struct, frozen=True):
         given = {name: value for name, value in load_options.items() if value is not None}
         if given.get("precision") not in (None, self.load_options.precision):
             given.setdefault("act_precision", None)  # the old one may not suit the new weights
+            if self.load_options.kv_precision == default_kv_precision(self.load_options.precision):
+                given.setdefault("kv_precision", None)
         shared = self.shares_precision and "precision" not in given
         return msgspec.structs.replace(self.changed(**given), shares_precision=shared)
 

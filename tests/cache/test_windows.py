@@ -39,8 +39,13 @@ def test_a_context_longer_than_the_pool_gives_the_bits_of_a_whole_cache(load, ti
     assert engine.stats().evictions > 0
 
 
-@pytest.mark.parametrize("name", ["gemma3-sections", "qwen2", "mistral"])
-def test_a_crowd_whose_windows_slide_under_pressure_gives_each_the_bits_it_gets_alone(load, tiny_model, name):
+@pytest.mark.parametrize(
+    ("name", "kv"),
+    [("gemma3-sections", "fp16"), ("gemma3-sections", "int8"), ("qwen2", "fp32"), ("mistral", "int8")],
+)
+def test_a_crowd_whose_windows_slide_under_pressure_gives_each_the_bits_it_gets_alone(
+    load, tiny_model, name, kv
+):
     def requests(engine, spec_k):
         common = {"max_tokens": 70, "ignore_eos": True, "logprobs": 1, "seed": 1, "spec_k": spec_k}
         repetitive = {"temperature": 1, "logit_bias": {97: 100, 98: 100}}
@@ -51,12 +56,15 @@ def test_a_crowd_whose_windows_slide_under_pressure_gives_each_the_bits_it_gets_
             engine.prepare(PROMPT[:150], SamplingParams(**common, **repetitive)),
         ]
 
-    plain = load(name, prefix_cache=False, max_batch=1)
+    plain = load(name, kv_precision=kv, prefix_cache=False, max_batch=1)
     alone = [bits(output) for request in requests(plain, 0) for output in plain.complete([request])]
-    engine = with_blocks(load(name, prefill_chunk_tokens=50, draft_model=str(tiny_model(name))), 18)
+    engine = with_blocks(
+        load(name, kv_precision=kv, prefill_chunk_tokens=50, draft_model=str(tiny_model(name))), 18
+    )
     assert [bits(output) for output in engine.complete(requests(engine, 4))] == alone
     stats = engine.stats()
     assert min(stats.preemptions, stats.prefix_hits, stats.evictions, stats.spec_accepted) > 0
+    assert engine.info.kv_precision == kv
     assert stats.spec_proposed > stats.spec_accepted
 
 

@@ -18,6 +18,7 @@ SETTINGS = [
     {"precision": "hybrid-int4"},
     {"precision": "hybrid-int4", "act_precision": "fp32"},
     {"precision": "hybrid-fp4"},
+    {"precision": "int8", "act_precision": "int8", "kv_precision": "int8"},
 ]
 every_setting = pytest.mark.parametrize("settings", SETTINGS, ids=lambda given: "+".join(given.values()))
 
@@ -26,14 +27,18 @@ def assert_same_bits(found, expected):
     np.testing.assert_array_equal(found.view(np.uint32), expected.view(np.uint32))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8", "hybrid-int4", "hybrid-fp4"])
+@pytest.mark.parametrize(
+    ("precision", "kv_precision"),
+    [("fp32", None), ("int8", None), ("hybrid-int4", None), ("hybrid-fp4", None), ("int8", "int8")],
+)
 @pytest.mark.parametrize("name", TINY_MODELS)
-def test_every_family_gives_the_same_bits_however_it_is_run(tiny_model, name, precision):
+def test_every_family_gives_the_same_bits_however_it_is_run(tiny_model, name, precision, kv_precision):
+    settings = {"precision": precision, "kv_precision": kv_precision}
     tokens = random_tokens(290)  # 19 blocks, two attention spans, two slices, and past every window
-    (expected,) = logits_of(load(tiny_model(name), precision=precision, threads=1), [tokens])
+    (expected,) = logits_of(load(tiny_model(name), **settings, threads=1), [tokens])
     sizes = itertools.cycle([37, 5, 1, 16])
     for index, kernel in enumerate(reversed(kernels())):
-        model = load(tiny_model(name), precision=precision, kernel=kernel, threads=2 + index % 2)
+        model = load(tiny_model(name), **settings, kernel=kernel, threads=2 + index % 2)
         found = logits_of(model, [random_tokens(20, seed=1), tokens], [3, next(sizes)], seed=index)
         assert_same_bits(found[1], expected)
 
@@ -73,12 +78,13 @@ def test_a_real_model_in_any_batch_with_any_kernel(smollm2, precision):
         assert_same_bits(logits_of(model, [tokens[:length]], [43])[0], expected[:length])
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_stale_entries_in_the_pool_reach_no_sum(tiny_model, precision):
-    model = load(tiny_model("mistral"), precision=precision)
+@pytest.mark.parametrize("stale", [0xFF, 0x7F, 0x80])  # NaN, then huge, then tiny and negative
+@pytest.mark.parametrize("kv_precision", ["fp32", "fp16", "int8"])
+def test_stale_entries_in_the_pool_reach_no_sum(tiny_model, kv_precision, stale):
+    model = load(tiny_model("mistral"), kv_precision=kv_precision)
     tokens = random_tokens(300)
     (expected,) = logits_of(model, [tokens])
-    model.kv_memory.rows.fill(0xFF)  # NaN at every precision
+    model.kv_memory.rows.fill(stale)
     assert_same_bits(logits_of(model, [tokens], [5])[0], expected)
 
 

@@ -16,6 +16,7 @@ from tests.native.steps import load, logits_of, random_tokens
         ({"precision": "int3"}, "choose from fp32, int8, hybrid-int4, hybrid-fp4"),
         ({"precision": "fp32", "act_precision": "int8"}, "take act_precision fp32"),
         ({"act_precision": "fp16"}, "int8 or fp32"),
+        ({"kv_precision": "int4"}, "choose from fp16, fp32, int8"),
         ({"kernel": "mmx"}, "choose from auto, .*portable"),
         ({"threads": 0}, "from 1 to 256"),
         ({"threads": 257}, "from 1 to 256"),

@@ -32,6 +32,7 @@ function card(model) {
     Context: `${number(model.context_length)} tokens`,
     Architecture: model.architecture,
     Activations: model.act_precision,
+    "KV cache": model.kv_precision,
     Kernel: model.kernel,
     Threads: model.threads,
     "Can do": model.capabilities.join(", "),

@@ -22,6 +22,7 @@ class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
     context_length: int
     precision: str
     act_precision: str
+    kv_precision: str
     quantization: str
     threads: int
     kernel: str

@@ -98,6 +98,12 @@ def test_a_bad_option_is_one_line_before_any_model_is_opened(capsys, arguments, 
     assert cause in line
 
 
+def test_info_sizes_the_kv_precision_that_is_asked_for(capsys, smollm2):
+    assert main(["info", smollm2, "--kv-precision", "int8"]) == 0
+    sizes = {line.split()[3] for line in capsys.readouterr().out.splitlines()[-4:]}
+    assert sizes == {f"{1000 * 30 * 3 * 2 * (64 + 4) / 2**20:.1f}"}  # layers, heads, a key and a value
+
+
 def test_info_gives_the_sizes_that_a_load_would(capsys, smollm2):
     assert main(["info"]) == 0
     machine = capsys.readouterr().out

@@ -90,6 +90,24 @@ async def test_a_reload_keeps_what_it_does_not_name(client):
     assert (await client.refusal(TEXT, prompt=[1] * 5000))["code"] == "context_length_exceeded"
 
 
+async def test_a_chosen_kv_precision_outlasts_a_change_of_weights_and_a_default_one_follows_them(client):
+    async def now():
+        return (await cards(client))["first"]["kv_precision"], (await client.post(TEXT))["system_fingerprint"]
+
+    first, loads = await now(), []
+    for fields in [
+        {"kv_precision": "int8"},
+        {"precision": "fp32"},
+        {"kv_precision": "fp32"},
+        {"precision": "int8"},
+    ]:
+        await load(client, **fields)
+        loads.append(await now())
+    assert [kv_precision for kv_precision, _ in loads] == ["int8", "int8", "fp32", "fp16"]
+    assert len({fingerprint for _, fingerprint in loads}) == 4
+    assert loads[-1] == first
+
+
 async def test_a_reload_waits_for_open_streams_and_one_load_runs_at_a_time(client):
     async with client.busy() as stream:
         assert (await client.refusal(UNLOAD, 409))["code"] == "model_busy"

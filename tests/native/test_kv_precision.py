@@ -1,0 +1,82 @@
+"""Each precision of the KV cache, against keys and values kept as floats."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from cism_core import PRECISIONS, Engine, estimate_memory, kernels, open_checkpoint
+from cism_core.runtime.model import Model
+from tests.native.steps import BLOCKS, load, logits_of, random_tokens
+from tests.native.test_layers import Array
+
+TOKENS = [random_tokens(300)]
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "gpt2"])
+def test_smaller_keys_and_values_stay_close_to_floats(tiny_model, name):
+    exact, half, byte = (
+        logits_of(load(tiny_model(name), precision="fp32", kv_precision=kv_precision), TOKENS)[0]
+        for kv_precision in ("fp32", "fp16", "int8")
+    )
+    assert 0 < error(half, exact) < 0.002
+    assert error(half, exact) < error(byte, exact) < 0.06
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_each_goes_with_any_weights_and_shares_their_packed_file(tiny_llama, precision):
+    models = {kv: load(tiny_llama, precision=precision, kv_precision=kv) for kv in ("fp32", "fp16", "int8")}
+    sizes = [2 * 2 * size for size in (32 * 4, 32 * 2, 32 + 4)]  # two layers, each with a key and a value
+    assert [model.kv_bytes_per_token for model in models.values()] == sizes
+    assert [estimate_memory(open_checkpoint(tiny_llama), precision, kv)[1] for kv in models] == sizes
+    assert len({logits_of(model, TOKENS)[0].tobytes() for model in models.values()}) == 3
+    assert len({model.fingerprint for model in models.values()}) == 3
+    assert len({model.cache_path for model in models.values()}) == 1
+    default = models["fp32" if precision == "fp32" else "fp16"]
+    assert load(tiny_llama, precision=precision).fingerprint == default.fingerprint
+
+
+def changed_logits(folder, change, **settings):
+    checkpoint = open_checkpoint(folder)
+    tensors = {name: tensor.read().copy() for name, tensor in checkpoint.tensors.items()}
+    change(tensors)
+    changed = replace(checkpoint, tensors={name: Array(values) for name, values in tensors.items()})
+    model = Model(changed, precision="fp32", **settings)
+    model.allocate_kv(BLOCKS)
+    return logits_of(model, TOKENS, [70])[0]
+
+
+def test_a_key_with_one_huge_channel_keeps_its_others(tiny_model):
+    """With a scale of that channel's size, the others would all round to -1, 0 or 1."""
+
+    def add_outlier(tensors):
+        for layer in "01":
+            tensors[f"{layer}.key.bias"][::33] = 150
+            tensors[f"{layer}.query"][::33] = tensors[f"{layer}.query.bias"][::33] = 0
+
+    exact = changed_logits(tiny_model("gpt2"), add_outlier)
+    assert error(changed_logits(tiny_model("gpt2"), add_outlier, kv_precision="int8"), exact) < 0.15
+
+
+@pytest.mark.parametrize("factor", [0, 1e-20, 1e20])
+@pytest.mark.parametrize("part", ["query", "key", "value"])
+def test_extreme_heads_give_the_same_finite_logits_with_every_kernel(tiny_llama, part, factor):
+    def scale(tensors):
+        tensors[f"0.{part}"] *= factor
+
+    found = {changed_logits(tiny_llama, scale, kv_precision="int8", kernel=k).tobytes() for k in kernels()}
+    assert len(found) == 1
+
+
+def test_an_encoder_takes_it_too(tiny_model):
+    texts = ["a short one", "and one that runs on for rather longer " * 3]
+    with (
+        Engine.from_pretrained(tiny_model("bert"), "fp32") as exact,
+        Engine.from_pretrained(tiny_model("bert"), "fp32", kv_precision="int8") as engine,
+    ):
+        found = engine.embed(texts)
+        assert 0 < error(found, exact.embed(texts)) < 0.04
+        np.testing.assert_array_equal(found[:1], engine.embed(texts[:1]))
