@@ -80,7 +80,7 @@ peer: $(VENV)/.built
 	@$(BIN)/python -m bench.peer $(call options,MODEL)
 
 bench: $(VENV)/.built
-	@$(BIN)/python -m bench.speed $(call options,MODEL PRECISION WORKLOAD ROUNDS THREADS PEER FLASH BASE KERNEL SPECULATION) $(json) $(ARGS)
+	@$(BIN)/python -m bench.speed $(call options,MODEL PRECISION WORKLOAD ROUNDS THREADS PEER FLASH BASE KERNEL KV SPECULATION) $(json) $(ARGS)
 
 soak: $(VENV)/.built
 	@$(BIN)/python -m bench.soak $(call options,MODEL DURATION CLIENTS) $(ARGS)
@@ -104,7 +104,7 @@ test-cluster: $(VENV)/.extra-test $(VENV)/.extra-cluster
 	$(BIN)/pytest tests/cluster $(ARGS)
 
 quality: $(VENV)/.built
-	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION FORMATS KIND TEXT WINDOWS CONTEXT) $(json) $(ARGS)
+	@$(BIN)/python -m bench.quality $(call options,MODEL PRECISION KV FORMATS KIND TEXT WINDOWS CONTEXT) $(json) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info cism_core/native/*.so cism_core/native/layers/*.so

@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import msgspec
@@ -49,9 +50,10 @@ def find_references(model: str, options: argparse.Namespace) -> References:
 
 def measure(model: str, references: References, options: argparse.Namespace) -> Iterator[Row]:
     """CISM's rows."""
-    for precision in options.precision:
+    for weights, kv in product(options.precision, options.kv):
+        precision = f"{weights}, KV {kv}" if kv else weights
         print(f"{model} at {precision}", file=sys.stderr, flush=True)
-        with Engine.from_pretrained(model, precision, options.act_precision) as engine:
+        with Engine.from_pretrained(model, weights, options.act_precision, kv_precision=kv) as engine:
             size = engine.model.body_bits, engine.info.weight_mb
             for kind, windows in references.items():
                 found = divergence.of_engine(engine, windows)
@@ -85,6 +87,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", nargs="+", default=models)
     parser.add_argument("--precision", nargs="+", default=["int8", "hybrid-int4", "hybrid-fp4"])
     parser.add_argument("--act-precision")
+    parser.add_argument("--kv", nargs="+", default=[None], help="precisions of the KV cache")
     parser.add_argument(
         "--formats", nargs="+", help=f"llama.cpp's, such as Q8_0 Q4_K_M{CALIBRATED}, or `none`"
     )

@@ -189,6 +189,7 @@ def parse_options() -> argparse.Namespace:
         "--flash", nargs="+", choices=["on", "off"], default=["on", "off"], help="the peer's flash attention"
     )
     parser.add_argument("--kernel", default="auto", help="for the checkout and the base")
+    parser.add_argument("--kv", help="the precision of the checkout's KV cache")
     parser.add_argument("--speculation", choices=["on", "off"], default="off", help="for the checkout alone")
     parser.add_argument("--base", help="a git revision of CISM to race too")
     parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to stderr")
@@ -202,7 +203,8 @@ def parse_options() -> argparse.Namespace:
 
 def checkout_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `Engine.from_pretrained` that the options set."""
-    return {"kernel": options.kernel}
+    settings = {"kernel": options.kernel, "kv_precision": options.kv}
+    return {name: value for name, value in settings.items() if value}
 
 
 def find_peer(binary: Path, model: str, precision: str, options: argparse.Namespace) -> Peer:
