@@ -98,24 +98,15 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tup
     )
     file_versions = {name: file_version(folder / name) for name in watched}
 
-    description = describe(folder)
-    notices = description.notices + notices
+    describe(folder)  # a fault in the config is the more telling one
     stored = None if random_weights else plain_names(safetensors.read_folder(folder))
-    yes_or_no = pooling.asks_yes_or_no(folder, model_id, description)
-    classifies, pooler = pooling.is_classifier(folder), None
-    has_head = description.architecture.has_head and not classifies
-    if (folder / MODULES_FILE).exists() and not _may_have_head(description, stored):
-        has_head = False
-    if classifies:
-        pooler = pooling.read_classifier(folder, description, pooling.Shelf(stored), yes_or_no)
-    elif not yes_or_no:
-        try:
-            pooler = pooling.read_embedder(folder, description, random_weights)
-        except ModelError as error:
-            if not has_head:
-                raise
-            notices += (f"It generates text, and cannot embed: {error}.",)
+    description = describe(folder, stored or ())
+    notices = description.notices + notices
+    classifies = pooling.is_classifier(folder, description, stored)
+    has_head = not classifies and _has_head(folder, description, stored)
     description = replace(description, architecture=replace(description.architecture, has_head=has_head))
+    # A classifier's head is taken out first: every tensor that is left must be the architecture's.
+    pooler = pooling.read_classifier(folder, model_id, description, stored) if classifies else None
 
     if stored is None:
         tensors = random_tensors(description)
@@ -135,8 +126,15 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tup
             f"{architecture.vocab_size:,}; check that they belong together"
         )
     bos_id, eos_ids = text_files.read_ends(folder, tokenizer, token_count)
-    if yes_or_no and not classifies:
-        pooler = pooling.read_yes_or_no(folder, description, tensors, tokenizer)
+    try:
+        if not classifies and pooling.asks_yes_or_no(folder, model_id, description):
+            pooler = pooling.read_yes_or_no(folder, description, tensors, tokenizer)
+        elif not classifies:
+            pooler = pooling.read_embedder(folder, description, random_weights)
+    except ModelError as error:
+        if not has_head:
+            raise
+        notices += (f"It generates text, and cannot embed or rerank: {error}.",)
 
     return Checkpoint(
         model_id=model_id,
@@ -160,7 +158,12 @@ def _open_folder(model_id: str, folder: Path, random_weights: bool, notices: tup
     )
 
 
-def _may_have_head(description: Description, stored: dict[str, safetensors.StoredTensor] | None) -> bool:
+def _has_head(
+    folder: Path, description: Description, stored: dict[str, safetensors.StoredTensor] | None
+) -> bool:
     """A decoder that was saved for embedding has no head of its own, and may yet have a tied one."""
-    name = f"{description.family.tensors.get('head')}.weight"
-    return stored is None or description.config.tie_word_embeddings or name in stored
+    if not description.architecture.has_head:
+        return False
+    if stored is None or not (folder / MODULES_FILE).exists():
+        return True
+    return description.config.tie_word_embeddings or f"{description.family.tensors['head']}.weight" in stored

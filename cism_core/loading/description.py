@@ -1,5 +1,6 @@
 """From config.json to the architecture that the forward pass runs."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -29,6 +30,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+# Config flags, and the parts to which each gives a bias.
+_BIASED_PARTS = {
+    "attention_bias": ("query", "key", "value", "output"),
+    "mlp_bias": ("gate", "up", "down"),
+    "norm_bias": ("attention_norm", "mlp_norm", "final_norm"),
+}
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -40,8 +47,11 @@ class Description(msgspec.Struct, frozen=True):
     notices: tuple[str, ...]
 
 
-def describe(folder: Path) -> Description:
-    """Reads a folder's config.json, and refuses what the forward pass cannot run."""
+def describe(folder: Path, stored: Collection[str] = ()) -> Description:
+    """Reads a folder's config.json, and refuses what the forward pass cannot run.
+
+    `stored` names the tensors in its weights, where those are known.
+    """
     stated = read_json(folder / "config.json")
     model_type = stated.get("model_type")
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
@@ -51,7 +61,7 @@ def describe(folder: Path) -> Description:
         refuse_unsupported(stated)  # for a more telling reason, if there is one
         raise ModelError(f"its model_type is {model_type!r}; choose one of {', '.join(sorted(FAMILIES))}")
     stated = {new: stated[old] for old, new in family.old_names.items() if stated.get(old)} | stated
-    read = COMMON_FIELDS | family.reads | family.renames.keys()
+    read = COMMON_FIELDS | family.reads | family.renames.keys() | _flags_with_biases(family, stored)
     fields = {name: value for name, value in stated.items() if name in read}
     if family.defaults.get("use_bidirectional_attention") and not fields.get("is_causal"):
         fields.pop("is_causal", None)
@@ -131,8 +141,16 @@ def _layers(config: Config, family: Family) -> tuple[Layer, ...]:
     return tuple(layers)
 
 
+def _flags_with_biases(family: Family, stored: Collection[str]) -> set[str]:
+    """The flags whose biases the weights hold. These count in any family: the model was trained with them."""
+    held = {
+        part for part, pattern in family.tensors.items() if f"{pattern.replace('{}', '0')}.bias" in stored
+    }
+    return {
+        flag for flag, parts in _BIASED_PARTS.items() if held.difference(family.biases).intersection(parts)
+    }
+
+
 def _biases(config: Config, family: Family) -> frozenset[str]:
-    attention = ("query", "key", "value", "output") if config.attention_bias else ()
-    mlp = ("gate", "up", "down") if config.mlp_bias else ()
-    norms = ("attention_norm", "mlp_norm", "final_norm") if config.norm_bias else ()
-    return frozenset((*family.biases, *attention, *mlp, *norms))
+    fields = msgspec.structs.asdict(config)
+    return frozenset(family.biases).union(*(parts for flag, parts in _BIASED_PARTS.items() if fields[flag]))

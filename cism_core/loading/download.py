@@ -46,7 +46,7 @@ def download(
     return folder
 
 
-def download_optional_files(repository: str, folder: Path) -> None:
+def download_optional_files(repository: str, folder: Path, *, weights: bool) -> None:
     """Adds to a cached commit the small files that it lacks."""
     with _failures_explained(repository, folder.name):
         listing = _list_files(repository, folder.name, _SHORT_TIMEOUT)
@@ -54,7 +54,7 @@ def download_optional_files(repository: str, folder: Path) -> None:
             if name in listing:
                 _fetch(repository, name, folder.name, _bar_class(None))
         _record_absent(folder, listing)
-        _fetch_modules(repository, folder, listing, weights=True)
+        _fetch_modules(repository, folder, listing, weights)
 
 
 def _fetch_modules(repository: str, folder: Path, listing: set[str], weights: bool) -> None:

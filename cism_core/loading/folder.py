@@ -7,8 +7,11 @@ from cism_core.loading.safetensors import INDEX_FILE, SINGLE_FILE
 
 REQUIRED_FILES = ("config.json", "tokenizer.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+# Those of sentence-transformers.
 MODULES_FILE = "modules.json"
-SENTENCE_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json", MODULES_FILE)
+TRANSFORMER_CONFIG_FILE = "sentence_bert_config.json"
+MODEL_CONFIG_FILE = "config_sentence_transformers.json"
+SENTENCE_FILES = (TRANSFORMER_CONFIG_FILE, MODEL_CONFIG_FILE, MODULES_FILE)
 OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.loading.encoder_families import ENCODER_FAMILIES
-from cism_core.loading.files import read_json
+from cism_core.loading.files import read_json, read_text
 from cism_core.loading.folder import REQUIRED_FILES, SENTENCE_FILES, TEMPLATE_FILES
 from cism_core.loading.pooling import module_files
 from cism_core.loading.safetensors import weight_files
@@ -49,7 +49,7 @@ def find_snapshot(
         offline = "--local-files-only" if local_files_only else "HF_HUB_OFFLINE"
 
     if folder := _cached_folder(repository, revision, weights):
-        return Snapshot(folder, _complete(repository, folder, offline))
+        return Snapshot(folder, _complete(repository, folder, weights, offline))
     if offline:
         raise ModelError(f"it is neither a folder nor in the cache, and {offline} forbids downloading it")
 
@@ -60,23 +60,27 @@ def find_snapshot(
 
 def _cached_folder(repository: str, revision: str, weights: bool) -> Path | None:
     """The revision's folder, if it holds all the files without which a model cannot load."""
-    from huggingface_hub import errors, try_to_load_from_cache
+    from huggingface_hub import constants, errors
+    from huggingface_hub.file_download import repo_folder_name, try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(repository, "config.json", revision=revision)
+        home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
     except errors.HFValidationError:
         return None
+    reference = home / "refs" / revision
+    if reference.is_file():  # the library takes the newline that `echo` leaves as part of the commit
+        revision = read_text(reference).strip()
+    config = try_to_load_from_cache(repository, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
     needed = [*REQUIRED_FILES, *(weight_files(folder) if weights else ())]
-    needed += module_files(folder, weights=weights)
     return folder if all((folder / name).is_file() for name in needed) else None
 
 
-def _complete(repository: str, folder: Path, offline: str | None) -> tuple[str, ...]:
+def _complete(repository: str, folder: Path, weights: bool, offline: str | None) -> tuple[str, ...]:
     """Fetches the small files that another program left out. Gives a notice if that cannot be done."""
-    missing = _possibly_missing(repository, folder)
+    missing = _possibly_missing(repository, folder, weights)
     if not missing:
         return ()
     if offline:
@@ -85,7 +89,7 @@ def _complete(repository: str, folder: Path, offline: str | None) -> tuple[str, 
         from cism_core.loading.download import download_optional_files
 
         try:
-            download_optional_files(repository, folder)
+            download_optional_files(repository, folder, weights=weights)
         except ModelError as error:
             reason = str(error)
         else:
@@ -96,7 +100,7 @@ def _complete(repository: str, folder: Path, offline: str | None) -> tuple[str, 
     )
 
 
-def _possibly_missing(repository: str, folder: Path) -> list[str]:
+def _possibly_missing(repository: str, folder: Path, weights: bool) -> list[str]:
     """The files that would change replies, and are neither in the cache nor known to be absent."""
     from huggingface_hub import errors, try_to_load_from_cache
 
@@ -106,6 +110,7 @@ def _possibly_missing(repository: str, folder: Path) -> list[str]:
         wanted += SENTENCE_FILES
     if not is_encoder and read_chat_template(folder) is None:
         wanted += TEMPLATE_FILES
+    wanted += module_files(folder, weights=weights)
     unknown = [
         name for name in wanted if try_to_load_from_cache(repository, name, revision=folder.name) is None
     ]

@@ -13,7 +13,7 @@ from cism_core.loading import safetensors
 from cism_core.loading.config import Size, unsupported
 from cism_core.loading.description import Description
 from cism_core.loading.files import convert, read_json, read_json_value
-from cism_core.loading.folder import MODULES_FILE, SENTENCE_FILES
+from cism_core.loading.folder import MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_CONFIG_FILE
 from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor
 from cism_core.spec.pooling import Dense, DenseActivation, LayerNorm, Normalize, Pooler, PoolingMode, Stage
 from cism_core.spec.tensors import Tensors
@@ -22,14 +22,7 @@ from cism_core.text.tokenizer import Tokenizer
 _MODULES = "Transformer, Pooling, Dense, LayerNorm and Normalize"
 _WITH_CONFIG = ("Pooling", "Dense", "LayerNorm", "LogitScore")
 _WITH_WEIGHTS = ("Dense", "LayerNorm")
-_OLD_MODE_FLAGS = (
-    "cls_token",
-    "max_tokens",
-    "mean_tokens",
-    "mean_sqrt_len_tokens",
-    "weightedmean_tokens",
-    "lasttoken",
-)
+_DEFAULT_MODES: tuple[PoolingMode, ...] = ("mean",)
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
@@ -56,6 +49,31 @@ class _ModelConfig(msgspec.Struct):
 class _PoolingConfig(msgspec.Struct):
     pooling_mode: str | list[str] | None = None
     include_prompt: bool = True
+    # Older versions have a flag for each mode in place of `pooling_mode`.
+    pooling_mode_cls_token: bool | None = None
+    pooling_mode_max_tokens: bool | None = None
+    pooling_mode_mean_tokens: bool | None = None
+    pooling_mode_mean_sqrt_len_tokens: bool | None = None
+    pooling_mode_weightedmean_tokens: bool | None = None
+    pooling_mode_lasttoken: bool | None = None
+
+    def modes(self, filename: str) -> tuple[PoolingMode, ...]:
+        """The modes, in the order in which their vectors are joined."""
+        flags = {
+            "cls": self.pooling_mode_cls_token,
+            "max": self.pooling_mode_max_tokens,
+            "mean": self.pooling_mode_mean_tokens,
+            "mean_sqrt_len_tokens": self.pooling_mode_mean_sqrt_len_tokens,
+            "weightedmean": self.pooling_mode_weightedmean_tokens,
+            "lasttoken": self.pooling_mode_lasttoken,
+        }
+        named = [self.pooling_mode] if isinstance(self.pooling_mode, str) else self.pooling_mode
+        modes = named or [mode for mode, flag in flags.items() if flag] or _DEFAULT_MODES
+        return convert([mode.lower() for mode in modes], tuple[PoolingMode, ...], filename)
+
+
+class _TokenizerLimit(msgspec.Struct):
+    model_max_length: float | None = None  # 1e30 stands for none
 
 
 class _DenseConfig(msgspec.Struct):
@@ -64,7 +82,7 @@ class _DenseConfig(msgspec.Struct):
     activation_function: str = "Tanh"
 
 
-class Shelf:
+class _Shelf:
     """Stored tensors, from which those of the stages are taken. Without any, it makes values up."""
 
     def __init__(self, stored: dict[str, StoredTensor] | None) -> None:
@@ -96,9 +114,13 @@ class Shelf:
 
 
 def module_files(folder: Path, *, weights: bool) -> list[str]:
-    """The files in subfolders that the folder's modules need."""
+    """The files in subfolders that the folder's modules need, or none if their list cannot be read."""
+    try:
+        modules = _read_modules(folder)
+    except ModelError:  # `read_embedder` says why, and a model that generates can do without them
+        return []
     names = []
-    for module in _read_modules(folder):
+    for module in modules:
         if module.kind in _WITH_CONFIG:
             names.append(f"{module.path}/config.json")
         if module.kind in _WITH_WEIGHTS and weights:
@@ -106,9 +128,12 @@ def module_files(folder: Path, *, weights: bool) -> list[str]:
     return names
 
 
-def is_classifier(folder: Path) -> bool:
-    """Whether config.json describes a model with a classification head."""
-    return "ForSequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
+def is_classifier(folder: Path, description: Description, stored: dict[str, StoredTensor] | None) -> bool:
+    """Whether it has a classification head. A decoder's config may still name one that its weights lack."""
+    if "ForSequenceClassification" not in str(read_json(folder / "config.json").get("architectures")):
+        return False
+    score = f"{description.family.classifier.score}.weight"
+    return description.architecture.is_encoder or stored is None or score in stored
 
 
 def asks_yes_or_no(folder: Path, model_id: str, description: Description) -> bool:
@@ -120,8 +145,11 @@ def asks_yes_or_no(folder: Path, model_id: str, description: Description) -> boo
     return "LogitScore" in kinds or ("Pooling" not in kinds and "rerank" in names.lower())
 
 
-def read_classifier(folder: Path, description: Description, shelf: Shelf, yes_or_no: bool) -> Pooler:
-    """A cross-encoder's head, whose tensors it takes off the shelf."""
+def read_classifier(
+    folder: Path, model_id: str, description: Description, stored: dict[str, StoredTensor] | None
+) -> Pooler:
+    """A cross-encoder's head, whose tensors it takes out of `stored`."""
+    shelf, yes_or_no = _Shelf(stored), asks_yes_or_no(folder, model_id, description)
     config, head, width = description.config, description.family.classifier, description.config.hidden_size
     stated = read_json(folder / "config.json")
     labels = (
@@ -171,9 +199,11 @@ def read_embedder(folder: Path, description: Description, random_weights: bool) 
     if modules and (kinds[:2] != ["Transformer", "Pooling"] or {"Transformer", "Pooling"} & {*kinds[2:]}):
         raise ModelError(f"its modules are {', '.join(kinds)}; they must start with Transformer and Pooling")
 
-    stated = _module_config(folder, modules[1]) if modules else {}
-    pooling = convert(stated, _PoolingConfig, "the Pooling module")
-    modes = _modes(pooling, stated)
+    pooling, modes = _PoolingConfig(), _DEFAULT_MODES
+    if modules:
+        filename = f"{modules[1].path}/config.json"
+        pooling = convert(_module_config(folder, modules[1]), _PoolingConfig, filename)
+        modes = pooling.modes(filename)
     width *= len(modes)
     stages = []
     for module in modules[2:]:
@@ -224,18 +254,6 @@ def _module_config(folder: Path, module: _Module) -> dict[str, Any]:
     return read_json(path)
 
 
-def _modes(pooling: _PoolingConfig, stated: dict[str, Any]) -> tuple[PoolingMode, ...]:
-    flagged = zip(get_args(PoolingMode), _OLD_MODE_FLAGS, strict=True)
-    modes = (
-        pooling.pooling_mode
-        or [mode for mode, flag in flagged if stated.get(f"pooling_mode_{flag}")]
-        or "mean"
-    )
-    return convert(
-        [modes] if isinstance(modes, str) else modes, tuple[PoolingMode, ...], "the Pooling module"
-    )
-
-
 def _stages(folder: Path, module: _Module, width: int, random_weights: bool) -> Iterator[Stage]:
     if module.kind == "Normalize":
         yield Normalize()
@@ -249,7 +267,7 @@ def _stages(folder: Path, module: _Module, width: int, random_weights: bool) -> 
         raise ModelError(
             f"its module {module.path} has a residual or reads tokens, which CISM does not implement"
         )
-    shelf = Shelf(None if random_weights else safetensors.read_folder(folder / module.path))
+    shelf = _Shelf(None if random_weights else safetensors.read_folder(folder / module.path))
     if module.kind == "LayerNorm":
         yield shelf.layer_norm("norm", width, 1e-5)
         return
@@ -262,19 +280,25 @@ def _stages(folder: Path, module: _Module, width: int, random_weights: bool) -> 
 
 
 def _transformer_config(folder: Path) -> _TransformerConfig:
-    return convert(read_json(folder / SENTENCE_FILES[0]), _TransformerConfig, SENTENCE_FILES[0])
+    return convert(read_json(folder / TRANSFORMER_CONFIG_FILE), _TransformerConfig, TRANSFORMER_CONFIG_FILE)
 
 
 def _max_length(folder: Path, description: Description) -> int:
     """As sentence-transformers has it: `max_seq_length`, or else the tokenizer's limit."""
-    limit = _transformer_config(folder).max_seq_length
-    limit = limit or read_json(folder / "tokenizer_config.json").get("model_max_length")
+    limit: float | None = _transformer_config(folder).max_seq_length
+    if limit is None:
+        filename = "tokenizer_config.json"
+        limit = convert(read_json(folder / filename), _TokenizerLimit, filename).model_max_length
     context = description.architecture.max_context
-    return int(limit) if isinstance(limit, int | float) and 0 < limit < context else context
+    return int(limit) if limit and 1 <= limit < context else context
 
 
 def _prompts(folder: Path) -> dict[str | None, str]:
-    config = convert(read_json(folder / SENTENCE_FILES[1]), _ModelConfig, SENTENCE_FILES[1])
+    config = convert(read_json(folder / MODEL_CONFIG_FILE), _ModelConfig, MODEL_CONFIG_FILE)
+    if config.default_prompt_name and config.default_prompt_name not in config.prompts:
+        raise ModelError(
+            f"{MODEL_CONFIG_FILE} has no prompt {config.default_prompt_name!r} to be its default"
+        )
     default = config.prompts.get(config.default_prompt_name or "") or ""
     prompts: dict[str | None, str] = {None: default}
     for input_type, names in _PROMPT_NAMES.items():

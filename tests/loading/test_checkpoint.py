@@ -8,6 +8,7 @@ from cism_core.loading.checkpoint import open_checkpoint
 from cism_core.loading.description import FAMILIES
 from cism_core.loading.families import Family
 from tests import reference, tiny
+from tests.tiny import pooling
 from tests.tiny.weights import encode_safetensors, make_tensors
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
@@ -121,6 +122,46 @@ def test_fields_that_the_family_does_not_read_change_nothing(tmp_path, name, str
     edit(tmp_path / "config.json", **stray)
     after = open_checkpoint(tmp_path)
     assert (after.architecture, after.tensors) == (before.architecture, before.tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "tensor"),
+    [
+        ("mistral", "attention_bias", "0.query.bias"),
+        ("qwen2", "attention_bias", "0.output.bias"),
+        ("qwen3", "mlp_bias", "0.down.bias"),
+    ],
+)
+def test_a_bias_flag_counts_in_any_family_if_the_weights_hold_the_biases(tmp_path, name, flag, tensor):
+    assert open_checkpoint(tiny.build(name, tmp_path, **{flag: True})).tensors[tensor].read().any()
+    edit(tmp_path / "config.json", **{flag: False})
+    with pytest.raises(ModelError, match="does not account for"):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_decoder_generates_whatever_its_files_say_of_pooling(tmp_path, name):
+    tiny.build(name, tmp_path, architectures=["LlamaForSequenceClassification"])
+    (tmp_path / "modules.json").write_text("not JSON")
+    model = open_checkpoint(tmp_path)
+    assert model.architecture.has_head and model.pooler is None
+    assert "modules.json is not valid JSON" in model.notices[0]
+
+
+def test_pooling_settings_may_be_quoted(tmp_path):
+    pooling.build("bert", tmp_path)
+    flags = {"pooling_mode_cls_token": "true", "pooling_mode_mean_tokens": "false"}
+    edit(tmp_path / "1_Pooling/config.json", **flags)
+    (tmp_path / "sentence_bert_config.json").unlink()
+    edit(tmp_path / "tokenizer_config.json", model_max_length="77")
+    pooler = open_checkpoint(tmp_path).pooler
+    assert (pooler.modes, pooler.max_length) == (("cls",), 77)
+
+
+def test_a_default_prompt_that_does_not_exist_is_refused(tmp_path):
+    edit(pooling.build("bert", tmp_path) / "config_sentence_transformers.json", default_prompt_name="qurey")
+    with pytest.raises(ModelError, match="no prompt 'qurey'"):
+        open_checkpoint(tmp_path)
 
 
 def test_an_ignored_option_that_would_change_the_maths_is_named(folder):

@@ -263,3 +263,12 @@ def test_what_cannot_be_fetched_is_named_and_the_model_loads(hub, load, half_cac
     for result, cause in [(offline, "--local-files-only"), (refused, "gated"), (down, "check the network")]:
         (notice,) = result["notices"]
         assert "chat_template.jinja" in notice and cause in notice and not result["template"]
+
+
+def test_a_cache_that_was_filled_by_hand_loads_offline(load, half_cached, tmp_path):
+    repository = tmp_path / "home/hub/models--o--gated"
+    (repository / "refs/main").write_text(COMMITS["main"] + "\n")
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    tiny.write_json(repository / "snapshots" / COMMITS["main"] / "modules.json", modules)
+    (result,) = load((half_cached, {"local_files_only": True}))
+    assert result["family"] == "llama" and "1_Pooling/config.json" in result["notices"][0]
