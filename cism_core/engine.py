@@ -37,12 +37,12 @@ from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.draft_model import DraftModel, load_draft_model
 from cism_core.step import Step
 from cism_core.text.chat import gather_variables
-from cism_core.text.tool_prompt import Tool
+from cism_core.text.tool_prompt import PlainTool
 from cism_core.text.tool_use import tool_use
 
 DEFAULT_NEW_TOKENS = 128
 
-Message = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a `Tool` is
+GivenMessage = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a `PlainTool` is
 
 
 class Engine:
@@ -219,8 +219,8 @@ class Engine:
 
     def format_chat(
         self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] = (),
+        messages: Sequence[GivenMessage],
+        tools: Sequence[PlainTool] = (),
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final_message: bool | None = None,
@@ -360,10 +360,10 @@ class Engine:
 
     def prepare_chat(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[GivenMessage],
         params: SamplingParams,
         *,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[PlainTool] = (),
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
         variables: Mapping[str, Any] | None = None,

@@ -11,7 +11,7 @@ from cism_core.constraints.constraint import Constraint, GrammarBudget
 from cism_core.constraints.grammar import CompiledGrammar
 from cism_core.constraints.scout import MAX_FORCED_BYTES
 from cism_core.constraints.supervisor import SUPERVISOR, TIERS
-from cism_core.constraints.trial import TOO_COMPLEX, Proof, Refusal, Trial
+from cism_core.constraints.trial import TOO_COMPLEX, GrammarTrial, Proof, Refusal
 from cism_core.constraints.vocabulary import Vocabulary
 from cism_core.host.fork import held_across_fork
 from cism_core.loading.checkpoint import Checkpoint
@@ -71,7 +71,7 @@ class Compiler:
             with tier.place(cancel):
                 if known := self._cache.get(key):  # another thread had the same grammar
                     return known
-                verdict = SUPERVISOR.run(Trial(shape, vocabulary.controls, tier.allowance), cancel)
+                verdict = SUPERVISOR.run(GrammarTrial(shape, vocabulary.controls, tier.limits), cancel)
                 if verdict is None and tier is not TIERS[-1]:
                     continue
                 if isinstance(verdict, Proof):

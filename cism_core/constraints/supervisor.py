@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from cism_core.api.errors import CismError, check_cancel
-from cism_core.constraints.trial import PID_BYTES, Allowance, Trial, Verdict
+from cism_core.constraints.trial import PID_BYTES, GrammarTrial, Verdict, WorkerLimits
 from cism_core.host.fork import held_across_fork
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -32,10 +32,10 @@ serve()
 
 
 class Tier:
-    """An allowance, and how many grammars may be compiling under it at once."""
+    """A worker's limits, and how many grammars may be compiling under them at once."""
 
-    def __init__(self, allowance: Allowance, places: int) -> None:
-        self.allowance = allowance
+    def __init__(self, limits: WorkerLimits, places: int) -> None:
+        self.limits = limits
         self._places = places
         self._empty()
         os.register_at_fork(after_in_child=self._empty)
@@ -57,7 +57,7 @@ class Tier:
 
 
 # Every grammar starts in the first tier, so an ordinary one waits only briefly behind each costly one.
-TIERS = (Tier(Allowance(0.1, 24 * 2**20), places=3), Tier(Allowance(1.5, 96 * 2**20), places=1))
+TIERS = (Tier(WorkerLimits(0.1, 24 * 2**20), places=3), Tier(WorkerLimits(1.5, 96 * 2**20), places=1))
 
 
 class Supervisor:
@@ -73,7 +73,7 @@ class Supervisor:
         with self._lock, suppress(OSError):
             self._channel()
 
-    def run(self, trial: Trial, cancel: threading.Event | None) -> Verdict | None:
+    def run(self, trial: GrammarTrial, cancel: threading.Event | None) -> Verdict | None:
         """The worker's verdict, or None if it died of a limit. Cancelling kills it."""
         worker, pid = self._new_worker(cancel)
         with worker:

@@ -1,7 +1,7 @@
 """Tries grammars where a crash or an endless loop harms no one: this module runs in a process of its own.
 
 That process is small and idle. For each socket that it is sent, it forks a worker, which sends its id, reads
-one `Trial`, and either answers with a `Verdict` or dies of a limit. It ends when its parent's socket closes.
+one `GrammarTrial`, and either answers with a `Verdict` or dies of a limit. It ends when its parent's socket closes.
 """
 
 import os
@@ -34,23 +34,23 @@ _TOKEN_IDS = re.compile(r"<\[\^?[\d*][\d, -]*\]>")
 _TOKEN_COUNT = re.compile(r"\bmax_tokens\b")
 
 
-class Allowance(msgspec.Struct, frozen=True):
+class WorkerLimits(msgspec.Struct, frozen=True):
     """What a worker may use."""
 
     cpu_seconds: float
     memory_bytes: int
 
 
-class Trial(msgspec.Struct, frozen=True):
+class GrammarTrial(msgspec.Struct, frozen=True):
     """A grammar to write and compile, and the model's control tokens."""
 
     shape: ReplyShape
     controls: tuple[bytes, ...]
-    allowance: Allowance
+    limits: WorkerLimits
 
 
 class Proof(msgspec.Struct, frozen=True, tag=True):
-    """A grammar that compiled within the allowance, and on half of a thread's stack."""
+    """A grammar that compiled within the limits, and on half of a thread's stack."""
 
     source: str
     warnings: tuple[str, ...]
@@ -80,7 +80,7 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _lower_limit(resource.RLIMIT_CORE, 0)
     threading.stack_size(_half_a_stack())
-    decoder = msgspec.msgpack.Decoder(Trial)
+    decoder = msgspec.msgpack.Decoder(GrammarTrial)
     parent = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(parent, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as client:
@@ -90,13 +90,13 @@ def serve() -> None:
     os.killpg(0, signal.SIGKILL)  # it leads a session of its own, so this is itself and its workers
 
 
-def _work(client: socket.socket, decoder: msgspec.msgpack.Decoder[Trial]) -> NoReturn:
+def _work(client: socket.socket, decoder: msgspec.msgpack.Decoder[GrammarTrial]) -> NoReturn:
     try:
         client.setblocking(True)
         client.sendall(os.getpid().to_bytes(PID_BYTES))
         trial = decoder.decode(client.makefile("rb").read())
-        _lower_limit(resource.RLIMIT_DATA, _IDLE_BYTES + trial.allowance.memory_bytes)
-        signal.setitimer(signal.ITIMER_PROF, trial.allowance.cpu_seconds)
+        _lower_limit(resource.RLIMIT_DATA, _IDLE_BYTES + trial.limits.memory_bytes)
+        signal.setitimer(signal.ITIMER_PROF, trial.limits.cpu_seconds)
         thread = threading.Thread(target=lambda: client.sendall(msgspec.msgpack.encode(_judge(trial))))
         thread.start()
         thread.join()
@@ -105,7 +105,7 @@ def _work(client: socket.socket, decoder: msgspec.msgpack.Decoder[Trial]) -> NoR
         os._exit(0)
 
 
-def _judge(trial: Trial) -> Verdict:
+def _judge(trial: GrammarTrial) -> Verdict:
     shape, idle = trial.shape, _peak_bytes()
     try:
         written = write_grammar(shape)

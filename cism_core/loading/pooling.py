@@ -15,7 +15,15 @@ from cism_core.loading.description import Description
 from cism_core.loading.files import convert, read_json, read_json_value
 from cism_core.loading.folder import MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_CONFIG_FILE
 from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor
-from cism_core.spec.pooling import Dense, DenseActivation, LayerNorm, Normalize, Pooler, PoolingMode, Stage
+from cism_core.spec.pooling import (
+    Dense,
+    DenseActivation,
+    LayerNorm,
+    Normalize,
+    Pooler,
+    PoolingMode,
+    PoolingStage,
+)
 from cism_core.spec.tensors import Tensors
 from cism_core.text.tokenizer import Tokenizer
 
@@ -161,7 +169,7 @@ def read_classifier(
         raise unsupported("classifier_activation", config.classifier_activation, "gelu")
     if head.mode == "lasttoken" and not yes_or_no:
         raise ModelError("it is a decoder that classifies, whose prompt is unknown; choose another reranker")
-    stages: list[Stage] = []
+    stages: list[PoolingStage] = []
     if head.dense:
         stages.append(shelf.dense(head.dense, width, width, head.activation))
     if head.norm:
@@ -223,7 +231,7 @@ def read_embedder(folder: Path, description: Description, random_weights: bool) 
 
 
 def _reranker(
-    folder: Path, description: Description, mode: PoolingMode, stages: list[Stage], yes_or_no: bool
+    folder: Path, description: Description, mode: PoolingMode, stages: list[PoolingStage], yes_or_no: bool
 ) -> Pooler:
     return Pooler(
         purpose="rerank",
@@ -254,7 +262,7 @@ def _module_config(folder: Path, module: _Module) -> dict[str, Any]:
     return read_json(path)
 
 
-def _stages(folder: Path, module: _Module, width: int, random_weights: bool) -> Iterator[Stage]:
+def _stages(folder: Path, module: _Module, width: int, random_weights: bool) -> Iterator[PoolingStage]:
     if module.kind == "Normalize":
         yield Normalize()
     if module.kind not in _WITH_WEIGHTS:

@@ -32,7 +32,7 @@ class Normalize(msgspec.Struct, frozen=True):
     """Scales a vector to unit length."""
 
 
-Stage = Dense | LayerNorm | Normalize
+PoolingStage = Dense | LayerNorm | Normalize
 
 
 class Pooler(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,7 +43,7 @@ class Pooler(msgspec.Struct, frozen=True, kw_only=True):
 
     purpose: Literal["embedding", "rerank"]
     modes: tuple[PoolingMode, ...]
-    stages: tuple[Stage, ...]  # applied in turn to the pooled vector
+    stages: tuple[PoolingStage, ...]  # applied in turn to the pooled vector
     width: int  # of the result
     max_length: int  # tokens in an input
     prompts: Mapping[str | None, str] = {}  # put before a text, by its input type; None is for no type

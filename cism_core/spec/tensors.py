@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-Role = Literal["projection", "norm", "bias", "embedding", "position_embedding", "head"]
+TensorRole = Literal["projection", "norm", "bias", "embedding", "position_embedding", "head"]
 # Where a projection stays at 8 bits in a 4-bit model: there, 8 bits cut the KL divergence most for their
 # size, as measured on SmolLM2 and Granite.
 Sensitivity = Literal["nowhere", "last_layers", "everywhere"]
@@ -17,7 +17,7 @@ class TensorSpec(msgspec.Struct, frozen=True):
 
     part: str  # a bias has the part of the norm or projection that it follows
     shape: tuple[int, ...]  # a matrix's is (outputs, inputs)
-    role: Role
+    role: TensorRole
     site: str | None = None  # names a matrix's input, for calibration; matrices with one input share it
     sensitivity: Sensitivity = "nowhere"
     layer: int | None = None

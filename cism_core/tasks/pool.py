@@ -16,7 +16,15 @@ from cism_core.api.errors import CismError, ContextLengthError, GenerationError
 from cism_core.api.outputs import FinishReason
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import Reading, Readout, Sampler
-from cism_core.spec.pooling import Dense, DenseActivation, LayerNorm, Normalize, Pooler, PoolingMode, Stage
+from cism_core.spec.pooling import (
+    Dense,
+    DenseActivation,
+    LayerNorm,
+    Normalize,
+    Pooler,
+    PoolingMode,
+    PoolingStage,
+)
 from cism_core.tasks.task import Ask, Report
 
 Vector = NDArray[np.float32]
@@ -131,7 +139,7 @@ def _pool(rows: Vector, positions: range, mode: PoolingMode) -> Vector:
     return pooled
 
 
-def _apply(stage: Stage, vector: Vector) -> Vector:
+def _apply(stage: PoolingStage, vector: Vector) -> Vector:
     if isinstance(stage, Normalize):
         length = math.sqrt(math.fsum((vector * vector).tolist()))
         return (vector / np.float32(max(length, 1e-12))).astype(np.float32)

@@ -24,7 +24,7 @@ from cism_core.text.jinja import Template
 from cism_core.text.markers import BREAK, Markers
 from cism_core.text.messages import RAW_ARGUMENTS, normalise_message
 from cism_core.text.tokenizer import Tokenizer
-from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, Message, Tool, ToolSupport
+from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, PlainMessage, PlainTool, ToolSupport
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _END = BREAK * 2  # marks the end of a message that is to be continued; no disarmed text holds it
@@ -69,7 +69,7 @@ class ChatTemplate:
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Tool] = (),
+        tools: Sequence[PlainTool] = (),
         variables: Mapping[str, Any] | None = None,
         check: Callable[[str], None] | None = None,
         cancel: threading.Event | None = None,
@@ -96,7 +96,7 @@ class ChatTemplate:
             _check_continuable(conversation[-1], settings)
             settings["add_generation_prompt"] = False
 
-        def write(turns: list[Message], **changes: Any) -> str:
+        def write(turns: list[PlainMessage], **changes: Any) -> str:
             return self._text(*self._tools.adapt(turns, offered), settings | changes, cancel)
 
         conversation = fit_instructions(conversation, write, warnings)
@@ -126,8 +126,8 @@ class ChatTemplate:
 
     def _normalise(
         self, messages: Sequence[Mapping[str, Any]], warnings: list[str], cancel: threading.Event | None
-    ) -> list[Message]:
-        conversation: list[Message] = []
+    ) -> list[PlainMessage]:
+        conversation: list[PlainMessage] = []
         wrapped: list[str] = []
         for index, stated in enumerate(messages):
             message = normalise_message(stated, index, wrapped)
@@ -144,8 +144,8 @@ class ChatTemplate:
 
     def _text(
         self,
-        messages: list[Message],
-        tools: Sequence[Tool],
+        messages: list[PlainMessage],
+        tools: Sequence[PlainTool],
         variables: Mapping[str, Any],
         cancel: threading.Event | None,
     ) -> str:
@@ -179,7 +179,7 @@ def _ends_inside(text: str, opening: str, closing: str) -> bool:
     return text.rfind(opening) > text.rfind(closing)
 
 
-def _check_continuable(final: Message, variables: Mapping[str, Any]) -> None:
+def _check_continuable(final: PlainMessage, variables: Mapping[str, Any]) -> None:
     if variables.get("add_generation_prompt"):
         problem = "it contradicts add_generation_prompt, which starts a new one"
     elif final.get("tool_calls") or _ends_inside(final["content"], CALL_OPEN, CALL_CLOSE):
@@ -189,7 +189,7 @@ def _check_continuable(final: Message, variables: Mapping[str, Any]) -> None:
     raise ParameterError(f"The final message cannot be continued: {problem}.", "continue_final_message")
 
 
-def _up_to_last_word(conversation: list[Message], write: Callable[[list[Message]], str]) -> str:
+def _up_to_last_word(conversation: list[PlainMessage], write: Callable[[list[PlainMessage]], str]) -> str:
     """The rendered conversation, without what closes its final message."""
     *earlier, final = conversation
     text, found, rest = write([*earlier, final | {"content": f"{final['content']}{_END} "}]).rpartition(_END)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from cism_core.api.errors import PromptError
-from cism_core.text.tool_prompt import Message
+from cism_core.text.tool_prompt import PlainMessage
 
 _ROLES = ("system", "developer")
 _PROBE = re.compile(r"probe_\d+_end")
@@ -14,8 +14,8 @@ _MOVED = (
 
 
 def fit_instructions(
-    messages: list[Message], render: Callable[[list[Message]], str], warnings: list[str]
-) -> list[Message]:
+    messages: list[PlainMessage], render: Callable[[list[PlainMessage]], str], warnings: list[str]
+) -> list[PlainMessage]:
     """The messages as they are, unless only merging their instructions gets all of them rendered."""
     places = [index for index, message in enumerate(messages) if message["role"] in _ROLES]
     if places in ([], [0]) or _renders_instructions(messages, render):
@@ -28,7 +28,7 @@ def fit_instructions(
     return merged
 
 
-def _renders_instructions(messages: list[Message], render: Callable[[list[Message]], str]) -> bool:
+def _renders_instructions(messages: list[PlainMessage], render: Callable[[list[PlainMessage]], str]) -> bool:
     probes = {index: f"probe_{index}_end" for index, m in enumerate(messages) if m["role"] in _ROLES}
     try:
         text = render([m | {"content": probes.get(index, "Text.")} for index, m in enumerate(messages)])
@@ -37,10 +37,10 @@ def _renders_instructions(messages: list[Message], render: Callable[[list[Messag
     return set(_PROBE.findall(text)) >= set(probes.values())
 
 
-def _merge(messages: list[Message]) -> list[Message]:
+def _merge(messages: list[PlainMessage]) -> list[PlainMessage]:
     """One system message, and then the rest. A user's turn that an instruction split is joined again."""
     instructions: list[str] = []
-    turns: list[list[Message]] = []
+    turns: list[list[PlainMessage]] = []
     after_instruction = False
     for message in messages:
         role = message["role"]

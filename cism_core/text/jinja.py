@@ -38,7 +38,7 @@ class _GenerationTag(ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Budget:
+class _Rendering:
     """What one rendering may still write, and whether anyone still wants it."""
 
     def __init__(self, cancel: threading.Event | None) -> None:
@@ -60,7 +60,7 @@ class _Budget:
 
 
 # Apart from the output's own, since a template may gather JSON for long before it writes any.
-_json_budget: ContextVar[_Budget] = ContextVar("json_budget")
+_json_budget: ContextVar[_Rendering] = ContextVar("json_budget")
 
 
 class _Environment(sandbox.ImmutableSandboxedEnvironment):
@@ -105,9 +105,9 @@ class Template:
 
     def render(self, variables: dict[str, Any], cancel: threading.Event | None = None) -> str:
         """The text, of at most `MAX_RENDERED_LENGTH` characters."""
-        previous = _json_budget.set(_Budget(cancel))
+        previous = _json_budget.set(_Rendering(cancel))
         try:
-            return _Budget(cancel).join(self._template.generate(variables))
+            return _Rendering(cancel).join(self._template.generate(variables))
         except ContextLengthError:
             raise
         except _FAILURES as error:

@@ -34,9 +34,9 @@ _HUGE_PIECE_BYTES = 1 << 19  # an encoder never frees its scratch memory, so suc
 _large_piece_lock = held_across_fork(threading.Lock(), "model")
 
 
-class _Decoder(msgspec.Struct):
+class _DecodingStep(msgspec.Struct):
     type: str
-    decoders: list["_Decoder"] = []
+    decoders: list["_DecodingStep"] = []
     start: int = 0  # of a Strip: how many leading spaces go
     prepend_scheme: str = "always"  # of a Metaspace
     prefix: str = "##"  # of a WordPiece: marks a piece that continues a word
@@ -46,7 +46,7 @@ class _Outline(msgspec.Struct):
     """The parts of tokenizer.json that the library does not show before it compiles."""
 
     added_tokens: list[AddedToken] = []
-    decoder: _Decoder | None = None
+    decoder: _DecodingStep | None = None
 
 
 class Framing(msgspec.Struct, frozen=True):

@@ -7,8 +7,8 @@ from typing import Any
 from cism_core.api.errors import PromptError
 from cism_core.text.formats import BARE, CALL_OPEN, TAGGED, ToolFormat
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+PlainMessage = dict[str, Any]
+PlainTool = dict[str, Any]
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 _INSTRUCTIONS = f"""You can call these functions, each described in JSON:
@@ -40,8 +40,8 @@ _EXCHANGE = [
 class ToolSupport:
     """A template is judged by what it renders. One whose format we cannot parse counts as knowing none."""
 
-    def __init__(self, render: Callable[[list[Message], Sequence[Tool]], str]) -> None:
-        def probe(messages: list[Any], tools: Sequence[Tool] = ()) -> str:
+    def __init__(self, render: Callable[[list[PlainMessage], Sequence[PlainTool]], str]) -> None:
+        def probe(messages: list[Any], tools: Sequence[PlainTool] = ()) -> str:
             try:
                 return render(messages, tools)
             except PromptError:
@@ -56,7 +56,9 @@ class ToolSupport:
         self._writes_results = self._offers_tools and "probe_result" in history
         self._has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, _QUESTION])
 
-    def adapt(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
+    def adapt(
+        self, messages: list[PlainMessage], tools: Sequence[PlainTool]
+    ) -> tuple[list[PlainMessage], Sequence[PlainTool]]:
         """The messages and tools to give to the template."""
         messages = [part for message in messages for part in self._calls(message)]
         if not self._writes_results:
@@ -71,7 +73,7 @@ class ToolSupport:
             return [{"role": "system", "content": instructions}, *messages], ()
         return [first | {"content": f"{instructions}\n\n{first['content']}"}, *messages[1:]], ()
 
-    def _calls(self, message: Message) -> list[Message]:
+    def _calls(self, message: PlainMessage) -> list[PlainMessage]:
         calls = message.get("tool_calls")
         if not calls:
             return [message]
@@ -84,9 +86,9 @@ class ToolSupport:
         return [{"role": message["role"], "content": "\n".join(lines)}]
 
 
-def _results_as_user_turns(messages: list[Message]) -> list[Message]:
+def _results_as_user_turns(messages: list[PlainMessage]) -> list[PlainMessage]:
     """Results in a row, and a user's words after them, share a turn: some templates demand alternation."""
-    turns: list[Message] = []
+    turns: list[PlainMessage] = []
     results: list[str] = []
     for message in messages:
         if message["role"] == "tool":
@@ -99,7 +101,7 @@ def _results_as_user_turns(messages: list[Message]) -> list[Message]:
     return turns + _user_turn(results)
 
 
-def _user_turn(parts: list[str]) -> list[Message]:
+def _user_turn(parts: list[str]) -> list[PlainMessage]:
     return [{"role": "user", "content": "\n".join(parts)}] if parts else []
 
 

@@ -13,14 +13,14 @@ from cism_core.text.schemas.source import schema_text
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
-class _Function(msgspec.Struct):
+class _DeclaredFunction(msgspec.Struct):
     name: str
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class _Tool(msgspec.Struct):
-    function: _Function
+class _DeclaredTool(msgspec.Struct):
+    function: _DeclaredFunction
 
 
 class Signature(msgspec.Struct, frozen=True):
@@ -40,7 +40,7 @@ def tool_use(tools: Sequence[Mapping[str, Any]], choice: ToolChoice, parallel: b
     if len(tools) > MAX_TOOLS:
         raise ParameterError(f"tools takes at most {MAX_TOOLS} tools.", "tools")
     try:
-        functions = [tool.function for tool in msgspec.convert(tools, list[_Tool])]
+        functions = [tool.function for tool in msgspec.convert(tools, list[_DeclaredTool])]
     except msgspec.ValidationError as error:
         raise ParameterError(f"A tool is not valid: {error}.", "tools") from None
 

@@ -10,13 +10,13 @@ import msgspec
 from cism_core import Option
 from cism_server.commands.flags import LOAD_OPTIONS, add_flags, read_flags
 from cism_server.commands.progress import shown_progress
-from cism_server.measure.sweep import Plan, SweepResult, sweep
+from cism_server.measure.sweep import SweepPlan, SweepResult, sweep
 from cism_server.measure.workbench import Workbench
 from cism_server.serving.recipe import Recipe
 from cism_server.settings import Settings, declared_options, fields_of
 
 
-class BenchOptions(Plan, kw_only=True):
+class BenchOptions(SweepPlan, kw_only=True):
     """The options that only `cism bench` has."""
 
     no_act_sweep: Annotated[bool, Option("command", "", "do not compare int8 and fp32 activations")] = False

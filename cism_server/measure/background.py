@@ -15,8 +15,8 @@ from cism_server.serving.runner import Runner
 
 R = TypeVar("R")
 
-Kind = Literal["benchmark", "shootout"]
-Status = Literal["idle", "running", "done", "failed", "cancelled"]
+BenchKind = Literal["benchmark", "shootout"]
+BenchState = Literal["idle", "running", "done", "failed", "cancelled"]
 
 
 class Stage(msgspec.Struct):
@@ -29,7 +29,7 @@ class Stage(msgspec.Struct):
 class BenchStatus(msgspec.Struct, Generic[R]):
     """The progress or the outcome of a measurement."""
 
-    status: Status
+    status: BenchState
     progress: Stage | None = None
     result: R | None = None
     error: str | None = None
@@ -37,7 +37,7 @@ class BenchStatus(msgspec.Struct, Generic[R]):
 
 
 class _Running(msgspec.Struct):
-    kind: Kind
+    kind: BenchKind
     bench: Workbench
     task: asyncio.Task[None]
 
@@ -50,15 +50,15 @@ class Measurements:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._latest: dict[Kind, BenchStatus[Any]] = {}
+        self._latest: dict[BenchKind, BenchStatus[Any]] = {}
         self._running: _Running | None = None
 
-    def latest(self, kind: Kind) -> BenchStatus[Any]:
+    def latest(self, kind: BenchKind) -> BenchStatus[Any]:
         """The progress or the outcome of the latest measurement of a kind."""
         return self._latest.get(kind, BenchStatus("idle"))
 
     def start(
-        self, kind: Kind, model: str, work: Callable[[Workbench], Awaitable[R]], so_far: R | None = None
+        self, kind: BenchKind, model: str, work: Callable[[Workbench], Awaitable[R]], so_far: R | None = None
     ) -> None:
         """Starts `work`, unless a measurement is running. `so_far` is a result that it fills as it goes."""
         if self._running is not None:
@@ -73,7 +73,7 @@ class Measurements:
         bench = Workbench(self._runner.call, report)
         self._running = _Running(kind, bench, asyncio.create_task(self._run(kind, work, bench)))
 
-    async def cancel(self, kind: Kind) -> None:
+    async def cancel(self, kind: BenchKind) -> None:
         """Stops the running measurement if it is of this kind, and waits until its memory is returned."""
         if self._running is not None and self._running.kind == kind:
             self._running.bench.cancel.set()
@@ -86,9 +86,11 @@ class Measurements:
             self._running.task.cancel()
             await asyncio.wait([self._running.task])
 
-    async def _run(self, kind: Kind, work: Callable[[Workbench], Awaitable[R]], bench: Workbench) -> None:
+    async def _run(
+        self, kind: BenchKind, work: Callable[[Workbench], Awaitable[R]], bench: Workbench
+    ) -> None:
         state = self._latest[kind]
-        outcome: Status
+        outcome: BenchState
         try:
             state.result, outcome = await work(bench), "done"
         except AbortedError:

@@ -28,7 +28,7 @@ _TORCH_SECONDS = 1800
 _CANCEL_CHECK_SECONDS = 0.1
 
 
-class Plan(msgspec.Struct, kw_only=True):
+class SweepPlan(msgspec.Struct, kw_only=True):
     """What to measure. These are fields of the route, and options of `cism bench`."""
 
     max_tokens: Annotated[
@@ -76,7 +76,7 @@ class SweepResult(msgspec.Struct):
         self.best[sweep] = max(rivals, key=lambda trial: trial.decode_tokens_per_second).setting
 
 
-async def sweep(recipe: Recipe, plan: Plan, bench: Workbench) -> SweepResult:
+async def sweep(recipe: Recipe, plan: SweepPlan, bench: Workbench) -> SweepResult:
     """Measures a private copy of the model, so that a served one keeps its settings."""
     async with bench.copy(recipe, bench.report) as engine:
         info, tokens = engine.info, plan.max_tokens or 64
@@ -107,7 +107,7 @@ async def sweep(recipe: Recipe, plan: Plan, bench: Workbench) -> SweepResult:
 
 
 async def _add_settings(
-    result: SweepResult, engine: Engine, prompt: list[int], plan: Plan, bench: Workbench
+    result: SweepResult, engine: Engine, prompt: list[int], plan: SweepPlan, bench: Workbench
 ) -> None:
     async def time(threads: int = result.threads, spec_k: int = 0) -> Speed:
         engine.model.threads = threads

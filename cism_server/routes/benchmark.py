@@ -12,9 +12,9 @@ from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
-from cism_server.measure.background import BenchStatus, Kind, Measurements
+from cism_server.measure.background import BenchKind, BenchStatus, Measurements
 from cism_server.measure.shootout import ShootoutResult, shootout
-from cism_server.measure.sweep import Plan, SweepResult, sweep
+from cism_server.measure.sweep import SweepPlan, SweepResult, sweep
 from cism_server.routes.management import Name
 from cism_server.serving.errors import ApiError
 from cism_server.serving.recipe import find_recipe
@@ -24,7 +24,7 @@ routes = web.RouteTableDef()
 MEASUREMENTS = web.AppKey("measurements", Measurements)
 
 
-class BenchRequest(Plan, kw_only=True):
+class BenchRequest(SweepPlan, kw_only=True):
     """The model to measure, and the sweeps to run."""
 
     model: Name | None = None
@@ -108,5 +108,5 @@ async def cancel_shootout(request: web.Request) -> web.Response:
     return _latest(request, "shootout")
 
 
-def _latest(request: web.Request, kind: Kind, status: int = 200) -> web.Response:
+def _latest(request: web.Request, kind: BenchKind, status: int = 200) -> web.Response:
     return json_response(request.app[MEASUREMENTS].latest(kind), status)

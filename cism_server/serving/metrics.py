@@ -11,13 +11,13 @@ from cism_server.serving.registry import Registry
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
 
-_Reading = tuple[str, Callable[[Stats], float]]  # help, and the value
-_GAUGES: dict[str, _Reading] = {
+_Series = tuple[str, Callable[[Stats], float]]  # help, and the value
+_GAUGES: dict[str, _Series] = {
     "num_requests_running": ("Sequences in the batch.", lambda stats: stats.running),
     "num_requests_waiting": ("Sequences waiting to run.", lambda stats: stats.waiting),
     "kv_cache_usage_perc": ("Share of KV blocks in use, 0 to 1.", lambda stats: kv_usage(stats)),
 }
-_COUNTERS: dict[str, _Reading] = {
+_COUNTERS: dict[str, _Series] = {
     "prompt_tokens": ("Prompt tokens.", lambda stats: stats.prompt_tokens),
     "generation_tokens": ("Generated tokens.", lambda stats: stats.completion_tokens),
     "prefix_cache_queries": ("Tokens looked up.", lambda stats: stats.prefix_hits + stats.prefix_misses),

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
-from cism_core.text.schemas.nodes import COMBINATORS, KINDS, Node, Parts, is_schema, kind_of
+from cism_core.text.schemas.nodes import COMBINATORS, KINDS, Conjunction, Node, is_schema, kind_of
 from cism_core.text.schemas.objects import schemas_of_key
 from cism_core.text.schemas.references import References
 
@@ -15,7 +15,7 @@ MAX_PRODUCT = 512  # alternatives that come of multiplying two unions
 MAX_COMPARISONS = 50_000  # to show that the branches of a schema's "oneOf"s exclude each other
 _COMPARED_DEPTH = 3
 
-Alternatives = tuple[Parts, ...]
+Alternatives = tuple[Conjunction, ...]
 
 
 class Expander:
@@ -28,17 +28,17 @@ class Expander:
         self._expanded: dict[Node, Alternatives] = {}
         self._open: set[Node] = set()
         self._unchecked: list[Node] = []  # nodes with a "oneOf"
-        self._allowed: dict[Parts, tuple[set[str], dict[Hashable, Any] | None]] = {}
+        self._allowed: dict[Conjunction, tuple[set[str], dict[Hashable, Any] | None]] = {}
         self._comparisons = 0
 
-    def expand(self, parts: Parts) -> Alternatives:
+    def expand(self, parts: Conjunction) -> Alternatives:
         """The ways to fit all of these schemas."""
         alternatives: Alternatives = ((),)
         for node in parts:
             alternatives = self._multiply(alternatives, self._expand(node), node, "anyOf")
         return alternatives
 
-    def allowed(self, parts: Parts) -> tuple[set[str], dict[Hashable, Any] | None]:
+    def allowed(self, parts: Conjunction) -> tuple[set[str], dict[Hashable, Any] | None]:
         """The kinds of value that an alternative allows, and the values themselves if it lists them."""
         if parts not in self._allowed:
             kinds, values = set(KINDS).intersection(*(node.kinds() for node in parts)), None
@@ -115,7 +115,7 @@ class Expander:
         self._findings.spend(sum(map(len, product)))
         return tuple(parts for parts in dict.fromkeys(product) if self.allowed(parts)[0])
 
-    def _exclusive(self, one: Parts, other: Parts, depth: int) -> bool:
+    def _exclusive(self, one: Conjunction, other: Conjunction, depth: int) -> bool:
         """True only if no value fits both. False may also mean that this could not be shown."""
         self._comparisons += 1
         if self._comparisons > MAX_COMPARISONS:

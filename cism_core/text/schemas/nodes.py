@@ -211,10 +211,10 @@ def _allows_all(schema: object) -> bool:
     return schema is True or (isinstance(schema, dict) and _ASSERTIONS.isdisjoint(schema))
 
 
-Parts = tuple[Node, ...]  # schemas that one value must fit at once
+Conjunction = tuple[Node, ...]  # schemas that one value must fit at once
 
 
-def count_range(parts: Parts, noun: str) -> tuple[int, int | None]:
+def count_range(parts: Conjunction, noun: str) -> tuple[int, int | None]:
     """The least and the most of "Length", "Items" or "Properties" that all the parts allow."""
     lows, highs = [0], []
     for node in parts:

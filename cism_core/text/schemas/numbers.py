@@ -8,7 +8,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-from cism_core.text.schemas.nodes import Node, Parts
+from cism_core.text.schemas.nodes import Conjunction, Node
 from cism_core.text.schemas.probes import embedded, problem_with
 from cism_core.text.schemas.rules import Scalar
 from cism_core.text.schemas.spelling import numerals
@@ -29,7 +29,7 @@ _TESTS: dict[str, Callable[[float, float], bool]] = {
 _Limit = tuple[Node, str, float]
 
 
-def number_forms(parts: Parts, whole: bool) -> list[Scalar]:
+def number_forms(parts: Conjunction, whole: bool) -> list[Scalar]:
     """The numbers that fit all the parts, or only the `whole` ones among them."""
     limits: list[_Limit] = []
     for node, keyword, bound in _limits(parts):
@@ -54,7 +54,7 @@ def number_forms(parts: Parts, whole: bool) -> list[Scalar]:
     return forms
 
 
-def number_fits(parts: Parts, value: float) -> bool:
+def number_fits(parts: Conjunction, value: float) -> bool:
     """Whether one number, from an "enum" or a "const", fits the other keywords."""
     return _within(_limits(parts), value)
 
@@ -68,7 +68,7 @@ def number_terminal(value: float) -> str:
     return f"/{re.escape(plain)}{zeros}|{re.escape(repr(value))}/"
 
 
-def _limits(parts: Parts) -> list[_Limit]:
+def _limits(parts: Conjunction) -> list[_Limit]:
     limits: list[_Limit] = []
     for node in parts:
         stated = {keyword: node.get(keyword) for keyword in _TESTS}

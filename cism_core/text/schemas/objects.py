@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from cism_core.text.schemas.nodes import Node, Parts, count_range
+from cism_core.text.schemas.nodes import Conjunction, Node, count_range
 from cism_core.text.schemas.patterns import PatternError, is_found, rewrite
 from cism_core.text.schemas.probes import has_match
 from cism_core.text.schemas.rules import Member, ObjectForm
@@ -16,7 +16,7 @@ MAX_OVERLAPPING_PATTERNS = 4  # with more, a key that is not listed may match on
 ADMIT_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
 
 
-def object_form(parts: Parts, value_of: Callable[[Parts], int]) -> ObjectForm:
+def object_form(parts: Conjunction, value_of: Callable[[Conjunction], int]) -> ObjectForm:
     """The objects that fit all the parts. `value_of` numbers the value that fits some schemas."""
     required = dict.fromkeys(name for node in parts for name in node.get("required") or ())
     listed = dict.fromkeys(name for node in parts for name in node.get("properties") or ())
@@ -40,7 +40,7 @@ def object_form(parts: Parts, value_of: Callable[[Parts], int]) -> ObjectForm:
     return ObjectForm(members, others, least, most)
 
 
-def schemas_of_key(parts: Parts, name: str) -> Parts:
+def schemas_of_key(parts: Conjunction, name: str) -> Conjunction:
     """The schemas that the value under one key must fit."""
     schemas: list[Node] = []
     for node in parts:
@@ -50,13 +50,15 @@ def schemas_of_key(parts: Parts, name: str) -> Parts:
     return tuple(schemas)
 
 
-def _lists_all_keys(parts: Parts) -> bool:
+def _lists_all_keys(parts: Conjunction) -> bool:
     """Whether to keep an object to its listed keys, as small models invent others without end."""
     describing = [node for node in parts if "properties" in node.keywords or "required" in node.keywords]
     return len(describing) == 1 and all(node.keywords.keys().isdisjoint(ADMIT_OTHER_KEYS) for node in parts)
 
 
-def _other_members(parts: Parts, names: list[str], value_of: Callable[[Parts], int]) -> list[Member]:
+def _other_members(
+    parts: Conjunction, names: list[str], value_of: Callable[[Conjunction], int]
+) -> list[Member]:
     """The members whose keys are not listed: one for each set of patterns that a key can match."""
     terminals = {
         schema: f'/"{rewrite(str(schema.key), every_spelling)}"/'

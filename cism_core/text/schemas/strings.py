@@ -1,7 +1,7 @@
 """The strings that a schema allows."""
 
 from cism_core.text.schemas.formats import FORMATS
-from cism_core.text.schemas.nodes import Node, Parts, count_range
+from cism_core.text.schemas.nodes import Conjunction, Node, count_range
 from cism_core.text.schemas.patterns import PatternError, is_found, rewrite
 from cism_core.text.schemas.probes import embedded, has_match, problem_with
 from cism_core.text.schemas.rules import Scalar, repetition
@@ -11,7 +11,7 @@ _CHARACTER = every_spelling(EVERY_CHARACTER)
 ANY_STRING = f'/"{_CHARACTER}*"/'
 
 
-def string_forms(parts: Parts) -> list[Scalar]:
+def string_forms(parts: Conjunction) -> list[Scalar]:
     """The strings that fit all the parts: one form, or none if there is no such string."""
     least, most = count_range(parts, "Length")
     if most is not None and least > most:
@@ -39,7 +39,7 @@ def string_forms(parts: Parts) -> list[Scalar]:
     return [Scalar(" & ".join(terminals) or ANY_STRING)]
 
 
-def string_fits(parts: Parts, text: str) -> bool:
+def string_fits(parts: Conjunction, text: str) -> bool:
     """Whether one string, from an "enum" or a "const", fits the other keywords."""
     least, most = count_range(parts, "Length")
     if len(text) < least or (most is not None and len(text) > most):
@@ -57,7 +57,7 @@ def string_fits(parts: Parts, text: str) -> bool:
     return True
 
 
-def _patterns(parts: Parts) -> list[tuple[Node, str, str]]:
+def _patterns(parts: Conjunction) -> list[tuple[Node, str, str]]:
     """Each pattern, with the node and the keyword that it comes from."""
     stated = [(node, "pattern", node.get("pattern")) for node in parts]
     stated += [(node, "format", FORMATS.get(str(node.keywords.get("format")))) for node in parts]

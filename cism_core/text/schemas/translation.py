@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from cism_core.text.schemas.alternatives import Alternatives, Expander
-from cism_core.text.schemas.nodes import COMBINATORS, KINDS, Findings, Node, Parts, count_range, kind_of
+from cism_core.text.schemas.nodes import COMBINATORS, KINDS, Conjunction, Findings, Node, count_range, kind_of
 from cism_core.text.schemas.numbers import number_fits, number_forms, number_terminal
 from cism_core.text.schemas.objects import ADMIT_OTHER_KEYS, object_form
 from cism_core.text.schemas.rules import ArrayForm, Form, RuleWriter, Scalar
@@ -18,7 +18,7 @@ _NOTHING_FITS = 'no value fits it, as when "minimum" is above "maximum", or an o
 def document_grammar(text: str, strict: bool) -> tuple[str, list[str]]:
     """The grammar of a document that fits a schema, and warnings of what was relaxed."""
     findings = Findings("The schema", "response_format", strict)
-    grammar = _Translation(Node(json.loads(text), findings)).grammar(any_order=False)
+    grammar = _GrammarWriter(Node(json.loads(text), findings)).grammar(any_order=False)
     if grammar is None:
         raise findings.refusal(_NOTHING_FITS)
     return grammar, list(findings.warnings)
@@ -30,10 +30,10 @@ def arguments_grammar(tool: str, text: str, strict: bool) -> tuple[str, list[str
     schema = json.loads(text)
     an_object = Node({"type": "object"}, findings)
     limit = Node({"const": {}}, findings) if _takes_nothing(schema) else an_object
-    grammar = _Translation(Node(schema, findings), limit).grammar(any_order=not strict)
+    grammar = _GrammarWriter(Node(schema, findings), limit).grammar(any_order=not strict)
     if grammar is None:
         findings.relax('no value of type "object" fits it', "the arguments may be any object")
-        grammar = _Translation(an_object).grammar(any_order=False)
+        grammar = _GrammarWriter(an_object).grammar(any_order=False)
         assert grammar
     return grammar, list(findings.warnings)
 
@@ -46,7 +46,7 @@ def _takes_nothing(schema: dict[str, Any]) -> bool:
     return "properties" in schema or "type" not in schema
 
 
-class _Translation:
+class _GrammarWriter:
     """Numbers each distinct value as it is met, so that recursive schemas end. Value 0 is the whole."""
 
     def __init__(self, root: Node, *further: Node) -> None:
@@ -71,7 +71,7 @@ class _Translation:
             writer.add_value(number, _narrowed(forms[number], possible))
         return "\n".join(["start: v0", *writer.lines])
 
-    def _value_of(self, parts: Parts) -> int:
+    def _value_of(self, parts: Conjunction) -> int:
         self._findings.spend(1 + len(parts))
         alternatives = self._expander.expand(parts)
         if alternatives not in self._numbers:
@@ -79,7 +79,7 @@ class _Translation:
             self._values.append(alternatives)
         return self._numbers[alternatives]
 
-    def _forms(self, parts: Parts) -> list[Form]:
+    def _forms(self, parts: Conjunction) -> list[Form]:
         kinds, values = self._expander.allowed(parts)
         self._findings.spend(1 + len(values or ()))
         for kind in KINDS:
@@ -102,7 +102,7 @@ class _Translation:
             forms.append(object_form(parts, self._value_of))
         return forms
 
-    def _literal_forms(self, parts: Parts, value: Any) -> list[Form]:
+    def _literal_forms(self, parts: Conjunction, value: Any) -> list[Form]:
         """The form of one value from an "enum" or a "const", if it fits the other keywords."""
         match kind_of(value):
             case "string":
@@ -124,7 +124,7 @@ class _Translation:
     def _literal(self, schema: dict[str, Any]) -> Node:
         return self._literals.setdefault(json.dumps(schema), Node(schema, self._findings))
 
-    def _array_form(self, parts: Parts) -> ArrayForm:
+    def _array_form(self, parts: Conjunction) -> ArrayForm:
         layouts = [_items(node) for node in parts]
 
         def item(index: int) -> int:

@@ -107,14 +107,14 @@ class CompletionScorer:
         into.tokens.append(_spell(self._tokenizer.token_bytes(token)))
         into.text_offset.append(self._offset)
         into.token_logprobs.append(None if score is None else max(score.logprob, FLOOR))
-        into.top_logprobs.append(None if score is None else self._leaders(score))
+        into.top_logprobs.append(None if score is None else self._top_logprobs(score))
         self._offset += len(self._decoder.decode(shown))
 
-    def _leaders(self, score: TokenLogprob) -> dict[str, float]:
-        leaders: dict[str, float] = {}
+    def _top_logprobs(self, score: TokenLogprob) -> dict[str, float]:
+        top: dict[str, float] = {}
         for token, logprob in (*score.top[: self._count], (score.token, score.logprob)):
-            leaders.setdefault(_spell(self._tokenizer.token_bytes(token)), max(logprob, FLOOR))
-        return leaders
+            top.setdefault(_spell(self._tokenizer.token_bytes(token)), max(logprob, FLOOR))
+        return top
 
 
 def _spell(data: bytes) -> str:

@@ -36,38 +36,38 @@ class ReasoningText(msgspec.Struct, tag="reasoning_text"):
     text: str = ""
 
 
-class _Item(msgspec.Struct):
+class _ItemFields(msgspec.Struct):
     id: str
     status: ItemStatus = "in_progress"
 
 
-class MessageItem(_Item, tag="message"):
+class MessageItem(_ItemFields, tag="message"):
     """What the model says."""
 
     role: Literal["assistant"] = "assistant"
     content: list[OutputText] = []
 
 
-class ReasoningItem(_Item, tag="reasoning"):
+class ReasoningItem(_ItemFields, tag="reasoning"):
     """What the model thought."""
 
     summary: tuple[()] = ()
     content: list[ReasoningText] = []
 
 
-class _Call(_Item, kw_only=True):
+class _CallFields(_ItemFields, kw_only=True):
     call_id: str
     name: str
     namespace: str | UnsetType = UNSET
 
 
-class CallItem(_Call, tag="function_call", kw_only=True):
+class CallItem(_CallFields, tag="function_call", kw_only=True):
     """A call of a function, for the client to run."""
 
     arguments: str = ""
 
 
-class CustomCallItem(_Call, tag="custom_tool_call", kw_only=True):
+class CustomCallItem(_CallFields, tag="custom_tool_call", kw_only=True):
     """A call of a custom tool, for the client to run."""
 
     input: str = ""
@@ -214,7 +214,7 @@ class ResponseWriter(ReplyWriter):
             self._close("completed")
         output.append(item)
         self._emit("response.output_item.added", output_index=len(output) - 1, item=item)
-        if isinstance(item, _Call):
+        if isinstance(item, _CallFields):
             return
         if isinstance(item, MessageItem):
             item.content.append(OutputText())

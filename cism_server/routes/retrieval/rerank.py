@@ -19,7 +19,7 @@ from cism_server.serving.job import Job
 
 routes = web.RouteTableDef()
 
-Document = dict[str, Any]  # its `text` is scored, and its other fields are only given back
+DocumentFields = dict[str, Any]  # its `text` is scored, and its other fields are only given back
 
 
 class _ForeignRerankFields(PoolingRequest, kw_only=True):
@@ -44,7 +44,7 @@ class RerankRequest(_ForeignRerankFields, kw_only=True):
     """A query, and the documents to rank for it."""
 
     query: str
-    documents: list[str | Document]
+    documents: list[str | DocumentFields]
     top_n: Annotated[int, msgspec.Meta(ge=0)] | None = None  # 0 is all, as in vLLM
     return_documents: bool | None = None
     max_tokens_per_doc: int | None = None  # 0 is no limit, likewise
@@ -66,7 +66,7 @@ class RerankResult(msgspec.Struct):
 
     index: int
     relevance_score: float
-    document: Document | UnsetType = UNSET
+    document: DocumentFields | UnsetType = UNSET
 
 
 class Ranking(PoolingReply, kw_only=True):
