@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.table import table
 from cism_core import CismError, Engine, SamplingParams
-from cism_core.runtime.model import STAGE_NAMES
+from cism_core.native.workspace import STAGE_NAMES
 
 # name: (sequences, prompt tokens, output tokens). With one output token, the prompt's steps are timed.
 CASES = {

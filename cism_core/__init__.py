@@ -50,7 +50,7 @@ from cism_core.host.machine import available_memory, cpu_features, default_threa
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.pooling import MAX_POOLED_INPUTS, InputType, Pooled
 from cism_core.request import Output, Request, join_outputs, mean_nll
-from cism_core.runtime.model import PRECISIONS, Model, estimate_memory
+from cism_core.runtime.model import Model, estimate_memory
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import MAX_TOP_LOGPROBS
 from cism_core.step import Step
@@ -60,6 +60,7 @@ from cism_core.text.json_input import parse_json
 from cism_core.text.messages import content_text
 from cism_core.text.replies import CallArguments, CallStart, Content, Reasoning, ReplyParser, ReplyPart
 from cism_core.text.tokenizer import Tokenizer
+from cism_core.weights.precisions import PRECISIONS
 
 __all__ = [
     "MAX_POOLED_INPUTS",

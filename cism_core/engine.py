@@ -42,7 +42,7 @@ from cism_core.text.tool_use import tool_use
 
 DEFAULT_NEW_TOKENS = 128
 
-GivenMessage = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a `PlainTool` is
+GivenMessage = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a tool is
 
 
 class Engine:

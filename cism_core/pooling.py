@@ -66,7 +66,7 @@ class PoolPreparer:
         params: SamplingParams,
         cancel: threading.Event | None,
     ) -> Pooled:
-        """A text gets the model's prompt and its special tokens. Token ids are taken as they are."""
+        """A request to embed. A text gets the model's prompt and special tokens; ids stay as they are."""
         width = self._pooler.width
         if dimensions is not None and (not isinstance(dimensions, int) or not 1 <= dimensions <= width):
             raise ParameterError(f"dimensions must be an integer from 1 to {width}.", "dimensions")
@@ -86,10 +86,8 @@ class PoolPreparer:
             check_cancel(cancel)
             if isinstance(text, str):
                 ids = self._start_of(keep_breaks(prompt + text), room, cancel)
-                fits, source = (
-                    len(ids) <= room,
-                    PoolInput([*frame.before, *ids[:room], *frame.after], first_pooled),
-                )
+                fits = len(ids) <= room
+                source = PoolInput([*frame.before, *ids[:room], *frame.after], first_pooled)
             else:
                 if prompt and input_type:
                     raise ParameterError(
@@ -113,7 +111,7 @@ class PoolPreparer:
         params: SamplingParams,
         cancel: threading.Event | None,
     ) -> Pooled:
-        """Markers in the texts stay text. A document that does not fit is cut, with a warning."""
+        """A request to rank. Markers stay text, and a document that does not fit is cut, with a warning."""
         if not isinstance(query, str) or not query:
             raise PromptError("query must be a string that is not empty.", "query")
         if max_tokens_per_doc is not None and (

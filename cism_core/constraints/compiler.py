@@ -26,7 +26,7 @@ Outcome = CompiledGrammar | Refusal
 
 
 class Compiler:
-    """Safe to share between threads."""
+    """Turns structures and tools into compiled grammars. Safe to share between threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint

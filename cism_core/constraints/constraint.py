@@ -39,7 +39,7 @@ class GrammarBudget:
 
 
 class Constraint:
-    """Raises `GrammarError` if the grammar proves too complex part of the way through.
+    """One choice's place in a grammar. Raises `GrammarError` if that proves too complex on the way.
 
     From the first forced text that is too long to compute, nothing more is forced: masks alone hold it.
     """

@@ -35,7 +35,7 @@ class Cursor:
 
 
 class CompiledGrammar:
-    """Its cursors share lexers, which grow as they are used: each request is faster for those before."""
+    """Hands out cursors. They share lexers, which grow with use: each request is faster for those before."""
 
     def __init__(self, vocabulary: Vocabulary, proof: Proof, param: str, *, is_json: bool) -> None:
         self.tokenizer = vocabulary.tokenizer
@@ -61,7 +61,7 @@ class CompiledGrammar:
         return forcing in self._starts
 
     def cursor(self, forcing: bool) -> Cursor:
-        """A new one at the start."""
+        """A new cursor at the start of the grammar."""
         if (start := self._starts.get(forcing)) is None:
             start = self._starts[forcing] = self._compile(forcing)
         return start.copy()

@@ -11,10 +11,12 @@ Mask = NDArray[np.int32]
 
 
 def allows(mask: Mask, token: int) -> bool:
+    """Whether the token is in the set."""
     return bool(mask[token // 32] >> token % 32 & 1)
 
 
 def read_mask(matcher: LLMatcher) -> Mask:
+    """The tokens that the matcher allows next."""
     return np.frombuffer(matcher.compute_bitmask(), np.int32)
 
 

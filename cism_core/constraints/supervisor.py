@@ -61,7 +61,7 @@ TIERS = (Tier(WorkerLimits(0.1, 24 * 2**20), places=3), Tier(WorkerLimits(1.5, 9
 
 
 class Supervisor:
-    """Safe to share between threads. After a fork, both sides can go on sending to the same process."""
+    """Gives each trial a worker. Safe to share between threads, and between both sides of a fork."""
 
     def __init__(self) -> None:
         self._lock = held_across_fork(threading.Lock(), "state")
@@ -127,15 +127,7 @@ class Supervisor:
             ours, theirs = socket.socketpair()
             with theirs:
                 process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-S",
-                        "-P",
-                        "-c",
-                        _PROGRAM,
-                        Path(__file__).parents[1],
-                        *map(str, sys.path),
-                    ],
+                    [sys.executable, "-S", "-P", "-c", _PROGRAM, _PACKAGE, *map(str, sys.path)],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,

@@ -1,7 +1,8 @@
 """Tries grammars where a crash or an endless loop harms no one: this module runs in a process of its own.
 
 That process is small and idle. For each socket that it is sent, it forks a worker, which sends its id, reads
-one `GrammarTrial`, and either answers with a `Verdict` or dies of a limit. It ends when its parent's socket closes.
+one `GrammarTrial`, and either answers with a `Verdict` or dies of a limit. It ends when its parent's socket
+closes.
 """
 
 import os

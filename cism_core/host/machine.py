@@ -14,19 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.options import MAX_THREADS
-from cism_core.native.kernels import available as kernels
+from cism_core.native.kernels import available
 from cism_core.native.packing import scan
 from cism_core.native.team import bound_cpus
-
-__all__ = [
-    "MAX_THREADS",
-    "allocate",
-    "available_memory",
-    "cpu_features",
-    "default_threads",
-    "kernels",
-    "read_bandwidth",
-]
 
 _ROOT = Path("/")
 _LEAST_CAPACITY = 0.6  # of the fastest core's: Arm's little cores have up to a half, its middle ones more
@@ -66,6 +56,11 @@ def available_memory(root: Path = _ROOT) -> int:
             cached = sum(usage.get(f"total_{k}", usage.get(k, 0)) for k in ("active_file", "inactive_file"))
             room.append(max(0, min(limits) - int(used) + cached))
     return min(room)
+
+
+def kernels() -> list[str]:
+    """The kernels that this CPU can run, fastest first."""
+    return available()
 
 
 def cpu_features() -> list[str]:

@@ -13,7 +13,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 class Config(msgspec.Struct, kw_only=True):
-    """Defaults are those of transformers. A family states where its own differ, and which fields it reads."""
+    """A config's fields, with transformers' defaults. A family says which it reads, and its own defaults."""
 
     model_type: str
     vocab_size: Size

@@ -179,7 +179,7 @@ def read_classifier(
 
 
 def read_yes_or_no(folder: Path, description: Description, tensors: Tensors, tokenizer: Tokenizer) -> Pooler:
-    """The chance of "yes" against "no" is the sigmoid of the gap between two rows of the head."""
+    """A pooler for the chance of "yes" against "no": the sigmoid of the gap between two rows of the head."""
     answers = [tokenizer.encode_continuation(word)[0] for word in ("yes", "no")]
     for module in _read_modules(folder):
         if module.kind == "LogitScore":
@@ -259,7 +259,10 @@ def _module_config(folder: Path, module: _Module) -> dict[str, Any]:
     path = folder / module.path / "config.json"
     if not path.exists():
         raise ModelError(f"it lacks {module.path}/config.json, which {MODULES_FILE} calls for")
-    return read_json(path)
+    try:
+        return read_json(path)
+    except ModelError as error:  # which would seem to be about the model's own config.json
+        raise ModelError(f"in {module.path}, {error}") from None
 
 
 def _stages(folder: Path, module: _Module, width: int, random_weights: bool) -> Iterator[PoolingStage]:

@@ -20,7 +20,6 @@ from cism_core.loading.checkpoint import Checkpoint
 from cism_core.loading.identity import spell_architecture
 from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
 from cism_core.native.transformer import Transformer
-from cism_core.native.workspace import STAGE_NAMES
 from cism_core.runtime.kv_memory import KvMemory
 from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import Chunk, Reading
@@ -28,8 +27,6 @@ from cism_core.weights.calibration import KV_TOKENS, calibrate
 from cism_core.weights.packed import Weights
 from cism_core.weights.packed_cache import PackedFile
 from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_packing
-
-__all__ = ["PRECISIONS", "STAGE_NAMES", "Model", "estimate_memory"]
 
 # Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
 _ARITHMETIC = 1

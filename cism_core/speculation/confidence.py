@@ -6,12 +6,11 @@ MEMORY = 200  # outcomes
 
 
 class Confidence:
-    """Learnt from outcomes, for each tenth of the range of probabilities."""
+    """How often draft tokens have been right, for each tenth of the range of probabilities."""
 
     def __init__(self) -> None:
-        self._chances = [
-            (level + 0.5) / LEVELS for level in range(LEVELS)
-        ]  # it starts by believing the model
+        # It starts by believing the model.
+        self._chances = [(level + 0.5) / LEVELS for level in range(LEVELS)]
         self._counts = [PRIOR_WEIGHT] * LEVELS
 
     def chance(self, probability: float) -> float:

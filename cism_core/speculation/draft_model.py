@@ -27,7 +27,7 @@ def load_draft_model(
     local_files_only: bool,
     progress: Progress | None = None,
 ) -> DraftModel:
-    """Raises `ModelError` if its vocabulary is not that of `served`."""
+    """Loads a draft model. Raises `ModelError` if its vocabulary is not that of `served`."""
     checkpoint = open_checkpoint(
         source, local_files_only=local_files_only, random_weights=served.random_weights, progress=progress
     )

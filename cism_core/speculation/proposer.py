@@ -34,7 +34,7 @@ def lookahead(guess: Sequence[int], spec_k: int | None) -> int:
 
 
 class Proposer:
-    """Sees the whole batch, since each draft's rows slow every sequence in it."""
+    """Chooses the drafts for a whole batch at once, since each draft's rows slow every sequence in it."""
 
     def __init__(self, drafter: Drafter | None = None) -> None:
         self.costs = StepCosts()  # of the served model

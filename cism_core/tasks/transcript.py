@@ -6,6 +6,8 @@ from cism_core.text.stops import StopScanner
 
 
 class Transcript:
+    """The text of one choice so far, less what may yet prove to be a stop string."""
+
     def __init__(
         self, params: SamplingParams, decoder: Decoder, scanner: StopScanner, eos_ids: frozenset[int]
     ) -> None:

@@ -7,7 +7,7 @@ from cism_core.text.tokenizer import Tokenizer
 
 
 class Decoder:
-    """Gives whole characters only. One that the last token leaves unfinished is never given."""
+    """Turns tokens into whole characters. One that the last token leaves unfinished is never given."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), starts_text: bool = False) -> None:
         """`starts_text` says that the tokens begin a text of their own, as a chat's reply does."""

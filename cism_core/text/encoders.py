@@ -59,9 +59,8 @@ class Encoder:
         if _COMPILES:
             ids = self._tokenizer.encode(text, add_special_tokens=framed).ids_dlpack
             return np.asarray(np.from_dlpack(ids), np.uint32)
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=framed
-        )  # `encode` holds it
+        # In 0.2x, `encode` would hold the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)
         return np.array(encoding.ids, np.uint32)
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:

@@ -11,19 +11,27 @@ from cism_core.text.stops import StopScanner, StopStrings
 
 
 class Content(msgspec.Struct, frozen=True):
+    """A piece of the answer."""
+
     text: str
 
 
 class Reasoning(msgspec.Struct, frozen=True):
+    """A piece of the model's thoughts."""
+
     text: str
 
 
 class CallStart(msgspec.Struct, frozen=True):
+    """The start of a reply's call number `index`, of the tool `name`."""
+
     index: int
     name: str
 
 
 class CallArguments(msgspec.Struct, frozen=True):
+    """A piece of the JSON arguments of call number `index`."""
+
     index: int
     text: str
 
@@ -83,7 +91,7 @@ class _ObjectEnd:
 
 
 class ReplyParser:
-    """One for each choice. However the text is cut, the parts join up to the same reply.
+    """Splits one choice's text into thoughts, content and calls, alike however the text is cut.
 
     Each state is a method that takes text, and returns what it leaves for the next state. Whitespace
     around thoughts and calls belongs to the format, and is dropped.
@@ -118,6 +126,7 @@ class ReplyParser:
             self._expect([*self._heads, *([THINK_OPEN] if prompt.thinking != "never" else [])])
 
     def feed(self, text: str) -> list[ReplyPart]:
+        """Takes more of the reply, and gives the parts that it settles."""
         while text:
             text = self._state(text)
         parts, self._parts = self._parts, []

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class StopStrings:
-    """Prepared once for a request, and shared by its sequences. Empty strings are dropped."""
+    """A request's stop strings, sorted once for all its sequences. Empty strings are dropped."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         self.strings = tuple(sorted({string for string in strings if string}))
@@ -18,7 +18,10 @@ class StopStrings:
 
 
 class StopScanner:
-    """The match that ends first wins, then the longest, so the way the text is cut plays no part."""
+    """Watches one text for stop strings.
+
+    The match that ends first wins, then the longest, so the way the text is cut plays no part.
+    """
 
     def __init__(self, stops: StopStrings) -> None:
         self._stops = stops

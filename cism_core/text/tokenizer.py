@@ -1,4 +1,4 @@
-"""Text to token ids and back, for byte-level BPE and for SentencePiece with byte fallback."""
+"""Text to token ids and back, for byte-level BPE, SentencePiece and WordPiece."""
 
 import codecs
 import re
@@ -24,9 +24,8 @@ _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SLICE = 1 << 16  # items handled at a time by calls that hold the GIL
-_LEAD_LENGTH = (
-    256  # characters before a piece that are read with it, so that it is not taken for a text's start
-)
+# Characters before a piece that are read with it, so that it is not taken for a text's start.
+_LEAD_LENGTH = 256
 _LARGE_PIECE_BYTES = 1 << 17
 _HUGE_PIECE_BYTES = 1 << 19  # an encoder never frees its scratch memory, so such a piece gets one of its own
 
@@ -114,14 +113,14 @@ class Tokenizer:
         return self.added_ids.get(self.named.get(role, ""))
 
     def encode(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
-        """A raw prompt: markers in it are control tokens. It gets BOS if the model wants one, once."""
+        """The ids of a raw prompt, whose markers are control tokens. It gets one BOS if that is wanted."""
         ids = self.encode_marked(keep_breaks(text), cancel=cancel)
         if ids[:1] != self._bos:
             ids[:0] = self._bos
         return ids
 
     def encode_marked(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
-        """Text in which `Markers.disarm` has hidden the markers that are to stay text."""
+        """The ids of a text in which `Markers.disarm` has hidden the markers that are to stay text."""
         check_cancel(cancel)
         if len(text) <= PIECE_LENGTH:
             return list(self._encode_piece(text, cancel).tolist())
@@ -148,12 +147,12 @@ class Tokenizer:
         )
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Text from the middle of a reply: no BOS, no added space, and no special tokens."""
+        """The ids of text from the middle of a reply: no BOS, no added space, and no special tokens."""
         lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
         return list(self._encode_after(lead, self._special_markers.disarm(text), None).tolist())
 
     def token_bytes(self, token: int) -> bytes:
-        """A special token gives its name, and an id with no token gives nothing."""
+        """The bytes of a token. A special one gives its name, and an id with no token gives nothing."""
         piece = self._added.get(token) or self._encoder.spelling(token)
         if self._byte_level:
             if token in self._added:

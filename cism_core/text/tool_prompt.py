@@ -38,7 +38,7 @@ _EXCHANGE = [
 
 
 class ToolSupport:
-    """A template is judged by what it renders. One whose format we cannot parse counts as knowing none."""
+    """What a template does with tools, judged by what it renders. An unknown format counts as none."""
 
     def __init__(self, render: Callable[[list[PlainMessage], Sequence[PlainTool]], str]) -> None:
         def probe(messages: list[Any], tools: Sequence[PlainTool] = ()) -> str:

@@ -24,19 +24,23 @@ class _DeclaredTool(msgspec.Struct):
 
 
 class Signature(msgspec.Struct, frozen=True):
+    """What a tool's calls are held to."""
+
     name: str
     parameters: str  # a schema, as JSON
     strict: bool
 
 
 class ToolUse(msgspec.Struct, frozen=True):
+    """Which tools a reply may call, whether it must, and whether it may call several."""
+
     signatures: tuple[Signature, ...]  # of the tools that may be called
     required: bool
     parallel: bool
 
 
 def tool_use(tools: Sequence[Mapping[str, Any]], choice: ToolChoice, parallel: bool) -> ToolUse | None:
-    """None if the reply may call no tool. `tools` are in the shape of OpenAI's chat API."""
+    """Checks `tools`, which are as in OpenAI's chat API. Gives None if the reply may call no tool."""
     if len(tools) > MAX_TOOLS:
         raise ParameterError(f"tools takes at most {MAX_TOOLS} tools.", "tools")
     try:

@@ -44,7 +44,7 @@ class Placement(msgspec.Struct, frozen=True):
 
 
 def plan_packing(architecture: Architecture, precision: str) -> list[Placement]:
-    """In the order of use, which is the order in memory: prefetching runs on from one matrix to the next."""
+    """Each tensor's format, in the order of use: prefetching runs on from one matrix to the next."""
     if precision not in BODY_FORMATS:
         raise SettingError(f"Unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}.")
     body = BODY_FORMATS[precision]

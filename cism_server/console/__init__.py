@@ -25,14 +25,14 @@ _HEADERS = {
 
 @routes.get("/console/setup.json")
 @public
-async def setup(request: web.Request) -> web.Response:
+async def _setup(request: web.Request) -> web.Response:
     return json_response({"key_required": bool(request.app[SETTINGS].api_key), "precisions": PRECISIONS})
 
 
 @routes.get("/")
 @routes.get("/console/{name}")
 @public
-async def static(request: web.Request) -> web.Response:
+async def _static(request: web.Request) -> web.Response:
     file = _FILES.get(request.match_info.get("name", "index.html"))
     if file is None:
         raise web.HTTPNotFound

@@ -26,9 +26,8 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 def encoded_response(json: bytes, status: int = 200) -> web.Response:
     """A response that holds JSON which is already encoded."""
-    body = (
-        io.BytesIO(json) if len(json) > MEDIUM_BYTES else json
-    )  # a file is sent in pieces, and never copied
+    # A file is sent in pieces, and never copied.
+    body = io.BytesIO(json) if len(json) > MEDIUM_BYTES else json
     return web.Response(body=body, status=status, content_type="application/json")
 
 

@@ -31,7 +31,7 @@ def event(data: object, name: str | None = None) -> bytes:
 
 @web.middleware
 async def deliver(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Finish each reply here, since aiohttp would wait for the client without end."""
+    """Finishes each reply here, since aiohttp would wait for the client without end."""
     response = await handler(request)
     with suppress(ConnectionError):
         await _in_time(request, _finish(request, response))

@@ -21,19 +21,19 @@ _always_open: set[object] = set()
 
 
 def public(handler: H) -> H:
-    """Mark a handler that needs no key."""
+    """Marks a handler that needs no key."""
     _public.add(handler)
     return handler
 
 
 def operator(handler: H) -> H:
-    """Mark a handler that is refused on a bind beyond loopback unless the server has a key."""
+    """Marks a handler that is refused on a bind beyond loopback unless the server has a key."""
     _operator.add(handler)
     return handler
 
 
 def always_open(handler: H) -> H:
-    """Mark a handler that answers while the server starts and stops, too."""
+    """Marks a handler that answers while the server starts and stops, too."""
     _always_open.add(handler)
     return handler
 

@@ -1,4 +1,7 @@
-"""`/openapi.json`, generated from the routes and the structs that they read and write."""
+"""`/openapi.json`, generated from the routes and the structs that they read and write.
+
+A handler without a docstring is left out.
+"""
 
 import inspect
 import re
@@ -29,7 +32,7 @@ _shapes: dict[object, _Shapes] = {}
 def describe(
     body: object = None, reply: object = None, *, chunk: object = None, status: int = 200
 ) -> Callable[[H], H]:
-    """Record the types of a handler's body, reply and streamed chunks. Its docstring is the summary."""
+    """Records the types of a handler's body, reply and streamed chunks. Its docstring is the summary."""
 
     def record(handler: H) -> H:
         _shapes[handler] = _Shapes(body, reply, chunk, status)

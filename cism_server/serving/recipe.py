@@ -51,7 +51,7 @@ class Recipe(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, engine_options=changed)
 
     def as_asked(self, **load_options: Any) -> Self:
-        """Changed by a request's fields, of which unset ones change nothing."""
+        """The same model, changed by a request's fields, of which unset ones change nothing."""
         given = {name: value for name, value in load_options.items() if value is not None}
         if given.get("precision") not in (None, self.load_options.precision):
             given.setdefault("act_precision", None)  # the old one may not suit the new weights

@@ -32,7 +32,7 @@ class ServedModel:
 
     @contextmanager
     def hold(self) -> Iterator[Engine]:
-        """Count as an open request, which keeps the engine from being closed."""
+        """Counts as an open request, which keeps the engine from being closed."""
         self.open_requests += 1
         try:
             yield self.engine
@@ -47,7 +47,7 @@ class ServedModel:
         return count
 
     def set_keep_warm(self, seconds: float) -> None:
-        """Read the weights this often while no model has work. 0 stops."""
+        """Reads the weights this often while no model has work. 0 stops."""
         if self._warming is not None:
             self._warming.cancel()
         self.keep_warm = seconds
@@ -100,7 +100,7 @@ class Registry:
         raise ApiError("model_not_found", missing + loaded, "model")
 
     async def add(self, name: str, engine: Engine, *, owned: bool = True) -> ServedModel:
-        """Serve `engine` at once. A model that had the name finishes its requests, and is then closed.
+        """Serves `engine` at once. A model that had the name finishes its requests, and is then closed.
 
         An engine that is not `owned` is never closed: that is left to whoever loaded it.
         """

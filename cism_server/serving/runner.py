@@ -57,7 +57,7 @@ class Runner:
             engine.abort(request)
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Run `function` on the engine thread, after one step is committed and before the next is planned."""
+        """Runs `function` on the engine thread, between the commit of a step and the next plan."""
         self._check_alive()
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._calls.append((function, result))

@@ -83,7 +83,7 @@ class Service:
             await asyncio.wait([task])
 
     async def drain(self) -> None:
-        """Refuse new work, give open requests the grace period, then end those that remain."""
+        """Refuses new work, gives open requests the grace period, then ends those that remain."""
         if self._draining:
             return
         self._draining = True

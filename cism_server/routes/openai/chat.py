@@ -91,7 +91,7 @@ class FunctionCall(msgspec.Struct):
 
 
 class ToolCall(msgspec.Struct):
-    """In a stream, only a call's first delta has its `id`, `type` and name."""
+    """A call of a tool. In a stream, only its first delta has its `id`, `type` and name."""
 
     function: FunctionCall
     id: str | UnsetType = UNSET
@@ -151,9 +151,11 @@ class ChatWriter(EnvelopeWriter):
     chunk_type = ChatCompletionChunk
 
     def whole(self) -> Envelope[Any]:
+        """The envelope, with what was asked for about the prompt."""
         return self._add_prompt(super().whole())
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
+        """A choice as one assistant message."""
         choice, message = delta.choice, _message(delta)
         message.role = "assistant"
         message.content = message.content or (None if choice.calls else "")

@@ -117,6 +117,7 @@ class CompletionWriter(EnvelopeWriter):
         ]
 
     def echoed_bytes(self) -> int:
+        """Counts the prompts' text, ids and scores, for each choice that repeats them."""
         requests = self.reply.requests
         text = sum(len(msgspec.json.encode(text)) for text in self._prompt_texts) if self._echo else 0
         ids = sum(len(request.prompt) for request in requests) if self.with_token_ids else 0
@@ -124,6 +125,7 @@ class CompletionWriter(EnvelopeWriter):
         return super().echoed_bytes() + scores + (text + ids * TOKEN_ID_BYTES) * requests[0].params.n
 
     def whole_choice(self, delta: Delta) -> CompletionChoice:
+        """A delta as text. The first repeats the prompt, if that was asked for."""
         choice = delta.choice
         text = text_of(delta.pieces, Content)
         if self._echo and delta.first:
@@ -139,6 +141,7 @@ class CompletionWriter(EnvelopeWriter):
         return part
 
     def chunks(self, delta: Delta) -> list[Envelope[Any]]:
+        """One chunk, whose choice has the shape of a whole one."""
         return [self.chunk(self.whole_choice(delta))]
 
     def _logprobs(self, delta: Delta) -> CompletionLogprobs | None:
@@ -171,6 +174,7 @@ class BatchWriter(CompletionWriter):
     reply_type = BatchCompletion
 
     def whole(self) -> Envelope[Any]:
+        """The envelope, with the scheduler's limits."""
         limits = msgspec.convert(self.reply.job.engine.info, SchedulerLimits, from_attributes=True)
         return msgspec.structs.replace(super().whole(), scheduler=limits)
 

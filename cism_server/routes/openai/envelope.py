@@ -100,6 +100,7 @@ class EnvelopeWriter(ReplyWriter):
         self._prompt_logprobs = body.prompt_logprobs
 
     def echoed_bytes(self) -> int:
+        """Counts what ranks add to the scores of `prompt_logprobs`."""
         if self._prompt_logprobs is None:
             return 0
         tokens = sum(len(request.prompt) * request.params.n for request in self.reply.requests)
@@ -120,6 +121,7 @@ class EnvelopeWriter(ReplyWriter):
         """A delta as chunks of a stream."""
 
     def whole(self) -> Envelope[Any]:
+        """All the choices, with usage, timings and warnings."""
         # Encoded one at a time, so that a large reply neither holds the GIL for long nor exists twice over.
         choices = [
             msgspec.Raw(msgspec.json.encode(self.whole_choice(delta))) for delta in self.reply.whole_choices()
@@ -138,6 +140,7 @@ class EnvelopeWriter(ReplyWriter):
         return chunk
 
     def events(self, delta: Delta) -> bytes:
+        """A delta's chunks. The reply's last has its timings."""
         chunks = self.chunks(delta)
         if self.reply.finished:
             self._conclude(chunks[-1])
@@ -146,6 +149,7 @@ class EnvelopeWriter(ReplyWriter):
         return b"".join(map(event, chunks))
 
     def closing(self) -> bytes:
+        """The chunk of token counts, if it was asked for."""
         if not self._with_usage:
             return b""
         chunk = self.chunk()
@@ -154,6 +158,7 @@ class EnvelopeWriter(ReplyWriter):
         return event(chunk)
 
     def failure(self, error: ApiError) -> bytes:
+        """One event in the shape of every error."""
         return event(error_reply(error))
 
     def _wrap(self, kind: type[Envelope[Any]], choices: Sequence[object]) -> Envelope[Any]:

@@ -124,7 +124,7 @@ def _either(name: str, value: N | None, other_name: str, other: N | None) -> N |
 
 
 def refuse(advice: str = "", **features: object) -> None:
-    """Refuse the first of these fields that is set: each asks for something that the server lacks."""
+    """Refuses the first of these fields that is set: each asks for something that the server lacks."""
     for name, value in features.items():
         if value:
             raise unsupported(f"`{name}`", name, advice)

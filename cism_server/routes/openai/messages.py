@@ -104,7 +104,7 @@ def _choose_functions(
 
 
 def template_variables(given: dict[str, Any] | None, effort: str | None, **fields: object) -> dict[str, Any]:
-    """A reasoning effort reaches the model through the two variables that templates know it by.
+    """The variables for the chat template. A reasoning effort sets the two that templates know it by.
 
     `fields` are variables that the request has fields for. Those that are set win.
     """

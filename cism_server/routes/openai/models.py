@@ -70,5 +70,5 @@ async def get_model(request: web.Request) -> web.Response:
 
 
 @routes.post("/v1/{feature:moderations|(audio|images)/[a-z]+}")
-async def lacking(request: web.Request) -> web.Response:
+async def _lacking(request: web.Request) -> web.Response:
     raise unsupported(request.path, None, "It generates, embeds and reranks text.")

@@ -148,24 +148,29 @@ class ResponseWriter(ReplyWriter):
         self._count = 0
 
     def whole(self) -> Response:
+        """The response, with its last item closed."""
         self._finish()
         return self._response
 
     def opening(self) -> bytes:
+        """The events that say that the response has begun."""
         self._events = []
         self._emit("response.created", response=self._response)
         self._emit("response.in_progress", response=self._response)
         return self._flush()
 
     def events(self, delta: Delta) -> bytes:
+        """The events that add a delta to the output items."""
         self.note(delta)
         return self._flush()
 
     def closing(self) -> bytes:
+        """The events that close the last item, and then the whole response."""
         self._finish()
         return self._flush()
 
     def failure(self, error: ApiError) -> bytes:
+        """An error event, and then the response as failed."""
         detail = error_reply(error).error
         self._response.status = "failed"
         self._response.error = {"code": "server_error", "message": detail.message}
@@ -175,6 +180,7 @@ class ResponseWriter(ReplyWriter):
         return self._flush()
 
     def note(self, delta: Delta) -> None:
+        """Adds a delta to the open item, or opens another."""
         self._scores += scored_tokens(delta.logprobs or (), self._reply.tokenizer)
         for piece in delta.pieces:
             item = self._item_for(piece)
