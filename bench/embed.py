@@ -181,13 +181,16 @@ def gaps(setup: Setup) -> Iterator[Figure]:
 
 def growth(setup: Setup) -> Iterator[Figure]:
     """Memory is the peak above that of a server which is ready and has served nothing."""
-    seconds, megabytes = [], []
+    few, short, long = passages(200), [], []
     with setup.serve() as server:
         idle = server.megabytes("VmRSS")
-        for scale in (1, 10):
-            inputs = passages(200) * scale
-            seconds.append(statistics.median(embed_as_floats(server, inputs) for _ in range(setup.rounds)))
-            megabytes.append(server.megabytes("VmHWM") - idle)
+        short.append(embed_as_floats(server, few))
+        peak_of_few = server.megabytes("VmHWM")
+        for _ in range(setup.rounds):  # each long request between two short ones, against the machine's drift
+            long.append(embed_as_floats(server, few * 10))
+            short.append(embed_as_floats(server, few))
+        megabytes = peak_of_few - idle, server.megabytes("VmHWM") - idle
+    seconds = statistics.median(short), statistics.median(long)
     for name, unit, (usual, tenfold) in (("time", "s", seconds), ("memory", "MB", megabytes)):
         yield Figure(f"{name} for 200 passages", usual, unit)
         yield Figure(f"{name} for 2,000", tenfold, unit)
