@@ -28,6 +28,7 @@ function card(model) {
     button("Unload", "unload", {}, { className: "danger" }),
   ];
   const facts = {
+    "Can do": model.capabilities.join(", "),
     Weights: `${number(model.weight_mb)} MB`,
     Context: `${number(model.context_length)} tokens`,
     Architecture: model.architecture,
@@ -35,7 +36,6 @@ function card(model) {
     "KV cache": model.kv_precision,
     Kernel: model.kernel,
     Threads: model.threads,
-    "Can do": model.capabilities.join(", "),
   };
   const title = element("div", {}, element("h2", {}, model.id), hint(model.quantization));
   return element(
