@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
 from cism_core.api.errors import CismError, ContextLengthError, QueueTimeoutError
@@ -107,6 +107,34 @@ class Core:
             self._aborts.extend(self._open)
         while self.busy:
             self.step()
+
+    def follow(
+        self, requests: Sequence[Request], cancel: threading.Event | None
+    ) -> Generator[Output, None, None]:
+        """Submits requests, and takes steps as their outputs are read. Closing it aborts them."""
+        unfinished: set[Request] = set()
+        inbox: deque[Output] = deque()
+        try:
+            with interrupts_deferred():
+                self.submit(requests, inbox)
+                unfinished.update(requests)
+            while unfinished:
+                if cancel and cancel.is_set():
+                    cancel = None
+                    for request in unfinished:
+                        self.abort(request)
+                if not inbox:
+                    self.step()
+                    continue
+                output = inbox.popleft()
+                if output.error:
+                    raise output.error
+                if output.last:
+                    unfinished.remove(output.request)
+                yield output
+        finally:
+            for request in unfinished:
+                self.abort(request)
 
     def step(self) -> None:
         """Plans, runs and commits. Ctrl-C takes effect afterwards, since the step is others' too."""

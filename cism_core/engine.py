@@ -21,26 +21,29 @@ from cism_core.api.errors import (
 )
 from cism_core.api.options import Capability, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
-from cism_core.api.params import PoolingKeywords, SamplingKeywords, SamplingParams, ToolChoice
+from cism_core.api.params import (
+    DEFAULT_NEW_TOKENS,
+    PoolingKeywords,
+    SamplingKeywords,
+    SamplingParams,
+    ToolChoice,
+    params_from_arguments,
+)
 from cism_core.cache.disk import FLUSH_SECONDS
 from cism_core.constraints.compiler import Compiler
 from cism_core.constraints.constraint import GrammarBudget
 from cism_core.core import Core
-from cism_core.host.signals import interrupts_deferred
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
-from cism_core.parts import Parts, build_parts
+from cism_core.parts import Parts, build_parts, engine_info
 from cism_core.pooling import InputType, Pooled, PoolPreparer, pooling_params
 from cism_core.preparation import Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model
-from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.draft_model import DraftModel, load_draft_model
 from cism_core.step import Step
 from cism_core.text.chat import gather_variables
 from cism_core.text.tool_prompt import PlainTool
 from cism_core.text.tool_use import tool_use
-
-DEFAULT_NEW_TOKENS = 128
 
 GivenMessage = Mapping[str, Any]  # in the shape of OpenAI's chat API, as a tool is
 
@@ -161,31 +164,7 @@ class Engine:
     @property
     def info(self) -> EngineInfo:
         """What is loaded, and how it is set up. It can still be read after `close`."""
-        model, parts = self.model, self._core.parts
-        return EngineInfo(
-            model_id=self.model_id,
-            revision=self._revision,
-            architecture=model.architecture.model_type,
-            random_weights=self._checkpoint.random_weights,
-            precision=model.precision,
-            act_precision=model.act_precision,
-            kv_precision=model.kv_precision,
-            quantization=model.quantization,
-            kernel=model.kernel,
-            threads=model.threads,
-            fingerprint=parts.fingerprint,
-            weight_bytes=model.weight_bytes,
-            weight_mb=round(model.weight_bytes / 2**20, 1),
-            kv_bytes_per_token=model.kv_bytes_per_token,
-            context_length=self.context_length,
-            block_size=BLOCK_SIZE,
-            num_blocks=parts.cache.num_blocks,
-            max_batch_tokens=self.options.max_batch_tokens,
-            prefill_chunk_tokens=self.options.prefill_chunk_tokens,
-            notices=parts.notices,
-            draft_model=parts.draft.model_id if parts.draft else None,
-            capabilities=parts.capabilities,
-        )
+        return engine_info(self._checkpoint, self.model, self._core.parts, self._revision)
 
     def stats(self) -> Stats:
         """The batch and the cache now, and totals since the engine was loaded or configured."""
@@ -250,7 +229,7 @@ class Engine:
         **more: Unpack[SamplingKeywords],
     ) -> Output:
         """Continues a prompt, and returns the whole output. Setting `cancel` ends it early."""
-        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
+        params = params_from_arguments(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         if params.n > 1:
             raise ParameterError("generate returns one choice. For more, use generate_batch or stream.", "n")
         return self.complete(self._requests([prompt], params, cancel), cancel)[0]
@@ -269,7 +248,7 @@ class Engine:
         **more: Unpack[SamplingKeywords],
     ) -> Generator[Output, None, None]:
         """Continues a prompt, and yields what each step adds. Closing the iterator aborts the request."""
-        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
+        params = params_from_arguments(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         return self.follow(self._requests([prompt], params, cancel), cancel)
 
     def generate_batch(
@@ -289,7 +268,7 @@ class Engine:
         """Continues prompts together, and returns each one's choices in turn. Prompt i uses `seed + i`."""
         if isinstance(prompts, str):
             raise PromptError("prompts must be a list of prompts.", "prompts")
-        params = _params(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
+        params = params_from_arguments(max_new_tokens, temperature, top_p, top_k, seed, stop, spec_k, more)
         return self.complete(self._requests(list(prompts), params, cancel), cancel)
 
     def logits(self, ids: Prompt, all_positions: bool = False) -> NDArray[np.float32]:
@@ -418,38 +397,15 @@ class Engine:
         self, requests: Sequence[Request], cancel: threading.Event | None = None
     ) -> Generator[Output, None, None]:
         """Runs requests together on the calling thread, as their outputs are read. Closing it aborts them."""
-        core = self._core
-        unfinished: set[Request] = set()
-        inbox: deque[Output] = deque()
-        try:
-            with interrupts_deferred():
-                core.submit(requests, inbox)
-                unfinished.update(requests)
-            while unfinished:
-                if cancel and cancel.is_set():
-                    cancel = None
-                    for request in unfinished:
-                        core.abort(request)
-                if not inbox:
-                    core.step()
-                    continue
-                output = inbox.popleft()
-                if output.error:
-                    raise output.error
-                if output.last:
-                    unfinished.remove(output.request)
-                yield output
-        finally:
-            for request in unfinished:
-                core.abort(request)
+        return self._core.follow(requests, cancel)
 
     def complete(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> list[Output]:
         """Runs requests together to their ends. Returns the whole choices of each in turn."""
-        parts: dict[Request, list[list[Output]]] = {r: [[] for _ in r.unfinished] for r in requests}
+        pieces: dict[Request, list[list[Output]]] = {r: [[] for _ in r.unfinished] for r in requests}
         with closing(self.follow(requests, cancel)) as outputs:
             for output in outputs:
-                parts[output.request][output.index].append(output)
-        return [join_outputs(choice) for choices in parts.values() for choice in choices]
+                pieces[output.request][output.index].append(output)
+        return [join_outputs(choice) for choices in pieces.values() for choice in choices]
 
     # The step loop, for a caller that drives it: plan, run, commit, for as long as `has_work`.
     # Only `run` is slow, and it releases the GIL.
@@ -517,23 +473,3 @@ class Engine:
                 options.draft_model, self._checkpoint, model.threads, model.kernel, self._local_files_only
             )
         return build_parts(self._checkpoint, model, draft, options)
-
-
-def _params(
-    max_new_tokens: int | None,
-    temperature: float | None,
-    top_p: float | None,
-    top_k: int | None,
-    seed: int | None,
-    stop: str | Sequence[str] | None,
-    spec_k: int | None,
-    more: SamplingKeywords,
-) -> SamplingParams:
-    max_tokens = more.get("max_tokens", max_new_tokens)
-    if max_new_tokens not in (DEFAULT_NEW_TOKENS, max_tokens):
-        raise ParameterError("max_tokens is another name for max_new_tokens: give only one.", "max_tokens")
-    fields: SamplingKeywords = {**more, "max_tokens": max_tokens}
-    stop = [stop] if isinstance(stop, str) else stop or ()
-    return SamplingParams(
-        temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, spec_k=spec_k, **fields
-    )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cism_core.api.errors import SettingError
-from cism_core.api.options import MAX_DEFAULT_KV_MB, Capability, EngineOptions
+from cism_core.api.options import MAX_DEFAULT_KV_MB, Capability, EngineInfo, EngineOptions
 from cism_core.cache.block_files import BlockFiles
 from cism_core.cache.disk import DiskTier
 from cism_core.cache.groups import blocks_for
@@ -90,6 +90,34 @@ def build_parts(
         cache=cache,
         scheduler=Scheduler(cache, limits, _first_pacer(model)),
         proposer=Proposer(drafter),
+    )
+
+
+def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts, revision: str | None) -> EngineInfo:
+    """What an engine of this model and these parts reports about itself."""
+    return EngineInfo(
+        model_id=checkpoint.model_id,
+        revision=revision,
+        architecture=model.architecture.model_type,
+        random_weights=checkpoint.random_weights,
+        precision=model.precision,
+        act_precision=model.act_precision,
+        kv_precision=model.kv_precision,
+        quantization=model.quantization,
+        kernel=model.kernel,
+        threads=model.threads,
+        fingerprint=parts.fingerprint,
+        weight_bytes=model.weight_bytes,
+        weight_mb=round(model.weight_bytes / _MB, 1),
+        kv_bytes_per_token=model.kv_bytes_per_token,
+        context_length=parts.context_length,
+        block_size=BLOCK_SIZE,
+        num_blocks=parts.cache.num_blocks,
+        max_batch_tokens=parts.options.max_batch_tokens,
+        prefill_chunk_tokens=parts.options.prefill_chunk_tokens,
+        notices=parts.notices,
+        draft_model=parts.draft.model_id if parts.draft else None,
+        capabilities=parts.capabilities,
     )
 
 

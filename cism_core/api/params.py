@@ -10,6 +10,7 @@ import msgspec
 from cism_core.api.errors import ParameterError
 from cism_core.spec.chunks import MAX_TOP_LOGPROBS
 
+DEFAULT_NEW_TOKENS = 128
 MAX_CHOICES = 16
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256  # characters
@@ -176,6 +177,27 @@ class PoolingKeywords(TypedDict, total=False):
     truncate_prompt_tokens: int | None  # keeps this many from the start; -1 keeps as many as fit
     priority: int
     cache_salt: str | None
+
+
+def params_from_arguments(
+    max_new_tokens: int | None,
+    temperature: float | None,
+    top_p: float | None,
+    top_k: int | None,
+    seed: int | None,
+    stop: str | Sequence[str] | None,
+    spec_k: int | None,
+    more: SamplingKeywords,
+) -> SamplingParams:
+    """The arguments of `Engine.generate` and its kin, checked and gathered."""
+    max_tokens = more.get("max_tokens", max_new_tokens)
+    if max_new_tokens not in (DEFAULT_NEW_TOKENS, max_tokens):
+        raise ParameterError("max_tokens is another name for max_new_tokens: give only one.", "max_tokens")
+    fields: SamplingKeywords = {**more, "max_tokens": max_tokens}
+    stop = [stop] if isinstance(stop, str) else stop or ()
+    return SamplingParams(
+        temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, spec_k=spec_k, **fields
+    )
 
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:
