@@ -67,9 +67,14 @@ def test_stop_ends_the_work_on_the_server(visit, real_server, smollm2):
 
 
 def test_output_and_errors_are_shown_as_text(page, errors):
-    page.get_by_label("JSON schema").fill(json.dumps({"const": MARKUP}))
-    expect(say(page, MARKUP).locator(".answer")).to_have_text(f'"{MARKUP}"')
-    page.get_by_label("JSON schema").fill(json.dumps({"type": MARKUP}))
+    def force_markup(route):  # a schema would let the model spell it with escapes
+        body = route.request.post_data_json | {"structured_outputs": {"choice": [MARKUP]}}
+        route.continue_(post_data=body)
+
+    page.route("**/v1/chat/completions", force_markup, times=1)
+    expect(say(page, MARKUP).locator(".answer")).to_have_text(MARKUP)
+    broken = {"name": "broken", "schema": {"$ref": MARKUP}, "strict": True}
+    page.get_by_label("JSON schema").fill(json.dumps(broken))
     expect(say(page, "Again").get_by_role("alert")).to_contain_text(MARKUP)
     assert "400" in errors.pop()
     assert page.locator("#transcript img, #transcript b").count() == 0
