@@ -9,6 +9,7 @@ from cism_core import Capability, Engine
 from cism_server.serving.errors import ApiError
 from cism_server.serving.log import log
 from cism_server.serving.runner import Runner
+from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
 
 
@@ -58,6 +59,8 @@ class ServedModel:
         while self.open_requests or (self.engine.has_work and not self._runner.died.is_set()):
             await asyncio.sleep(0.02)
         if self.owned:
+            # Closing would wait for the disk on the engine thread, and so stall the other models.
+            await run_detached(self.engine.flush_prompt_cache, "cism-flush")
             await self._runner.call(self.engine.close)
         elif self.locked_bytes:
             await self.lock_pages(False)
