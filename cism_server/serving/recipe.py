@@ -36,9 +36,9 @@ class Recipe(msgspec.Struct, frozen=True):
     shares_precision: bool = False  # the precision is that of several models, and may be meant for another
 
     @classmethod
-    def of(cls, source: str, settings: Settings, name: str | None = None) -> Self:
+    def of(cls, source: str, settings: Settings) -> Self:
         """A model with the server's options. `source` is trusted: for a client's, use `find_recipe`."""
-        return cls(name or source, source, settings.load_options, settings.engine_options)
+        return cls(source, source, settings.load_options, settings.engine_options)
 
     def changed(self, **load_options: Any) -> Self:
         """The same model with other `LoadOptions`."""

@@ -158,6 +158,12 @@ def test_pooling_settings_may_be_quoted(tmp_path):
     assert (pooler.modes, pooler.max_length) == (("cls",), 77)
 
 
+def test_a_broken_config_of_a_module_is_told_from_the_models_own(tmp_path):
+    (pooling.build("bert", tmp_path) / "1_Pooling/config.json").write_text("{,}")
+    with pytest.raises(ModelError, match=r"in 1_Pooling, config\.json is not valid JSON"):
+        open_checkpoint(tmp_path)
+
+
 def test_a_default_prompt_that_does_not_exist_is_refused(tmp_path):
     edit(pooling.build("bert", tmp_path) / "config_sentence_transformers.json", default_prompt_name="qurey")
     with pytest.raises(ModelError, match="no prompt 'qurey'"):

@@ -1,7 +1,7 @@
 """`/v1/completions`, and `/v1/batch`, which differs only in its seeds and its envelope."""
 
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import msgspec
 from aiohttp import web
@@ -11,7 +11,7 @@ from cism_core import Content, Request
 from cism_server.http.body import read_body, translate
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.envelope import Envelope, EnvelopeWriter
-from cism_server.routes.openai.fields import GenerationRequest, refuse
+from cism_server.routes.openai.fields import GenerationRequest, PromptsField, as_prompts, refuse
 from cism_server.routes.openai.logprobs import CompletionLogprobs, CompletionScorer, PromptScores, TopCount
 from cism_server.routes.openai.render import Rendered, render
 from cism_server.routes.replies import send_reply
@@ -51,12 +51,7 @@ class _TextRequest(GenerationRequest, kw_only=True):
 class CompletionRequest(_TextRequest, kw_only=True):
     """The body of a completion."""
 
-    prompt: str | list[int | str | list[int]]
-
-    def prompts(self) -> list[str | list[int]]:
-        """The prompts as a list. It goes by the first item: a walk over millions would stall the loop."""
-        single = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
-        return cast(list[str | list[int]], [self.prompt] if single else self.prompt)
+    prompt: PromptsField
 
 
 class BatchRequest(_TextRequest, kw_only=True):
@@ -184,7 +179,7 @@ class BatchWriter(CompletionWriter):
 async def completions(request: web.Request) -> web.StreamResponse:
     """Continue one prompt or several."""
     body = await read_body(request, CompletionRequest)
-    prompts = body.prompts()
+    prompts = as_prompts(body.prompt)
     source = await translate(request, partial(body.source, prompts, "prompt"))
     writer = partial(CompletionWriter, body, prompts)
     return await send_reply(
@@ -197,7 +192,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
 async def render_completions(request: web.Request) -> web.Response:
     """The token ids of each prompt of a completion request, for routers."""
     body = await read_body(request, CompletionRequest)
-    source = await translate(request, partial(body.source, body.prompts(), "prompt"))
+    source = await translate(request, partial(body.source, as_prompts(body.prompt), "prompt"))
     return await render(request, source, body.model)
 
 

@@ -1,6 +1,6 @@
 """The request fields that every generation endpoint takes, and their way into `SamplingParams`."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +13,7 @@ from cism_server.serving.inputs import Translation
 UNLIMITED = -1  # as a token limit, the same as none
 
 N = TypeVar("N", int, float)
+PromptsField = str | list[int | str | list[int]]
 PriorityField = Literal["background", "normal", "high", "critical"] | int
 
 _UNLIMITED_PREDICTIONS = (UNLIMITED, -2)  # to llama.cpp, -2 is until the context is full
@@ -108,6 +109,12 @@ class GenerationRequest(StructureFields, kw_only=True):
             names |= dict.fromkeys(_STRUCTURE_PARAMS, str(field))
         options = self.structured_outputs.warnings() if self.structured_outputs else []
         return Translation((*self.foreign_warnings(), *options, *warnings), names)
+
+
+def as_prompts(field: PromptsField) -> list[str | list[int]]:
+    """One prompt or several, as a list. It goes by the first item: a walk over millions would be slow."""
+    single = isinstance(field, str) or (field and isinstance(field[0], int))
+    return cast(list[str | list[int]], [field] if single else field)
 
 
 def priority_of(field: PriorityField) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -14,6 +14,7 @@ from cism_server.http.admission import admit
 from cism_server.http.body import encoded_response, read_body
 from cism_server.http.delivery import send_in_pieces
 from cism_server.http.openapi import describe
+from cism_server.routes.openai.fields import PromptsField, as_prompts
 from cism_server.routes.openai.foreign_fields import skipped_fields
 from cism_server.routes.retrieval.pooling import PoolingReply, PoolingRequest, envelope, pool
 
@@ -45,15 +46,10 @@ class _ForeignEmbeddingFields(PoolingRequest, kw_only=True):
 class EmbeddingRequest(_ForeignEmbeddingFields, kw_only=True):
     """The texts to embed."""
 
-    input: str | list[int | str | list[int]]
+    input: PromptsField
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     input_type: InputType | None = None
-
-    def inputs(self) -> list[str | list[int]]:
-        """The inputs as a list. It goes by the first item, and the library checks the rest."""
-        single = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
-        return cast(list[str | list[int]], [self.input] if single else self.input)
 
 
 class Embedding(msgspec.Struct, tag_field="object", tag="embedding"):
@@ -77,7 +73,7 @@ async def embeddings(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, EmbeddingRequest)
     with admit(request, body.model, "embd-", "embedding") as job:
         prepare = partial(job.engine.prepare_embed, cancel=job.cancel, **body.keywords())
-        vectors = await pool(job, partial(prepare, body.inputs(), body.dimensions, body.input_type))
+        vectors = await pool(job, partial(prepare, as_prompts(body.input), body.dimensions, body.input_type))
         reply = EmbeddingList(**envelope(job, skipped_fields(body, _ForeignEmbeddingFields)), data=[])
     pieces, headers = _pieces(reply, vectors, body.encoding_format == "base64"), {"X-Request-Id": job.id}
     if vectors.size > _NUMBERS_A_PIECE:
