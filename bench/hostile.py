@@ -1,6 +1,7 @@
 """Schemas, patterns and grammars that are costly to compile or to follow: chains, repeats and wide unions."""
 
 import json
+import math
 import random
 from collections.abc import Callable
 
@@ -71,7 +72,7 @@ def chat(fields: Json) -> tuple[str, Json]:
 
 def any_size(dice: random.Random, most: int) -> int:
     """From 1 to `most`, with each order of magnitude as likely as the others."""
-    return round(most ** dice.random())
+    return round(math.pow(most, dice.random()))
 
 
 def any_pattern(dice: random.Random, depth: int = 2) -> str:

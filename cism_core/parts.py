@@ -62,9 +62,9 @@ def build_parts(
         folder = Path(options.prompt_cache_dir).expanduser().absolute()
         files = BlockFiles(folder, int(options.prompt_cache_mb * _MB), model.fingerprint)
     drafter = Drafter(draft, model, max(num_blocks, blocks_for(context_length))) if draft else None
-    model.allocate_kv(num_blocks)
+    memory = model.allocate_kv(num_blocks)
     if files:
-        cache.disk = DiskTier(files, model.kv_memory, cache.pool)
+        cache.disk = DiskTier(files, memory, cache.pool)
 
     notices = checkpoint.notices
     if options.draft_model and not draft:

@@ -143,7 +143,7 @@ class Model:
             transformer.set_threads(_checked_threads(threads))
             self._threads = threads
 
-    def allocate_kv(self, num_blocks: int) -> None:
+    def allocate_kv(self, num_blocks: int) -> KvMemory:
         """Replaces the pool with `num_blocks` for each cache group. Memory is taken when first written."""
         blocks = num_blocks * len(self.cache_windows)
         memory = KvMemory(blocks, block_bytes(self.architecture, self.kv_precision))
@@ -152,6 +152,7 @@ class Model:
             if self.kv_memory:
                 self.kv_memory.close()
             self.kv_memory = memory
+        return memory
 
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
         """Runs one step without the GIL, and gives the answers to each chunk's readouts."""

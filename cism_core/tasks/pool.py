@@ -121,7 +121,6 @@ def _vector(rows: Vector, positions: range, pooler: Pooler, width: int) -> Vecto
 
 
 def _pool(rows: Vector, positions: range, mode: PoolingMode) -> Vector:
-    pooled: Vector
     match mode:
         case "cls":
             pooled = rows[0]
@@ -136,7 +135,7 @@ def _pool(rows: Vector, positions: range, mode: PoolingMode) -> Vector:
         case "weightedmean":
             weights = np.array(positions, np.float32) + 1
             pooled = (rows * weights[:, None]).sum(axis=0) / np.float32(sum(positions) + len(positions))
-    return pooled
+    return np.asarray(pooled)
 
 
 def _apply(stage: PoolingStage, vector: Vector) -> Vector:
