@@ -55,6 +55,7 @@ cdef extern from "isa/tiles.h" nogil:
         const View *views
         int rows
         int width
+        int start
         int runs
         const char **blocks
         const char **upcoming

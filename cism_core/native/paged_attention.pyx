@@ -34,6 +34,14 @@ cdef struct AttentionPass:
     size_t out_stride
 
 
+cdef struct Queries:  # a tile's, for one KV head
+    const QueryTile *tile
+    int kv_head
+    const float *rows  # (tile.rows, width)
+    View seen  # by any row
+    View views[TILE_ROWS]
+
+
 cdef size_t bytes_per_head(int head_size, int format) noexcept:
     """What one head's keys and values take in a block."""
     cdef int width = round_up(head_size, LANES)
@@ -98,11 +106,6 @@ cdef inline size_t softmaxes_size(const PagedAttention *attention) noexcept nogi
 cdef size_t attention_scratch(const PagedAttention *attention) noexcept nogil:
     """Floats for one thread: a tile's scores, its softmaxes for one span, and those merged so far."""
     return TILE_ROWS * SPAN + 2 * softmaxes_size(attention)
-
-
-cdef inline int position_of(const PagedAttention *attention, const Schedule *plan, const QueryTile *tile,
-                            int row) noexcept nogil:
-    return plan.tokens[tile.first_token].position + (tile.first_row + row) // attention.group
 
 
 cdef inline const Token *token_of(const PagedAttention *attention, const Schedule *plan,
@@ -191,15 +194,36 @@ cdef void attend(Worker *worker, const PagedAttention *attention, const LayerCac
     parallel_for(worker, attention.kv_heads * plan.tiles, tile_task, &job)
 
 
-cdef inline int first_seen(const AttentionPass *job, int position) noexcept nogil:
-    return max(0, position + 1 - job.cache.window) if job.cache.window else 0
+cdef inline View view_of(const AttentionPass *job, const Token *token) noexcept nogil:
+    cdef int window = job.cache.window
+    if not window:
+        return View(0, token.last_visible)
+    return View(max(0, token.position + 1 - window),
+                token.position + min(token.last_visible - token.position, window - 1))
 
 
-cdef inline int last_seen(const AttentionPass *job, const QueryTile *tile, int row) noexcept nogil:
-    cdef const Token *token = token_of(job.attention, job.plan, tile, row)
-    if job.cache.window and token.last_visible - token.position >= job.cache.window:
-        return token.position + job.cache.window - 1
-    return token.last_visible
+cdef inline View seen_by(const AttentionPass *job, const QueryTile *tile) noexcept nogil:
+    """The positions that any of a tile's rows sees. Blocks before them may have been freed."""
+    return View(view_of(job, token_of(job.attention, job.plan, tile, 0)).first,
+                view_of(job, token_of(job.attention, job.plan, tile, tile.rows - 1)).last)
+
+
+cdef inline View within_span(View view, int span) noexcept nogil:
+    """The part of a view that lies in a span. If there is none, it ends before it starts."""
+    return View(max(view.first, span * SPAN), min(view.last, (span + 1) * SPAN - 1))
+
+
+cdef void open_tile(const AttentionPass *job, const QueryTile *tile, int kv_head,
+                    Queries *queries) noexcept nogil:
+    cdef const PagedAttention *attention = job.attention
+    cdef int row
+    queries.tile = tile
+    queries.kv_head = kv_head
+    queries.rows = query_of(attention, tile.first_token, kv_head * attention.group)
+    queries.rows += tile.first_row * attention.width
+    queries.seen = seen_by(job, tile)
+    for row in range(tile.rows):
+        queries.views[row] = view_of(job, token_of(attention, job.plan, tile, row))
 
 
 cdef inline float *piece_of(const AttentionPass *job, const QueryTile *tile, int kv_head,
@@ -215,9 +239,10 @@ cdef void span_task(void *context, int task, int thread) noexcept nogil:
     while tile.first_span > span:
         tile -= 1
     span -= tile.first_span
-    cdef int first = first_seen(job, position_of(job.attention, job.plan, tile, 0))
-    if first // SPAN <= span <= last_seen(job, tile, tile.rows - 1) // SPAN:
-        attend_span(job, tile, kv_head, span, job.scratch + thread * job.scratch_stride,
+    cdef Queries queries
+    open_tile(job, tile, kv_head, &queries)
+    if queries.seen.first // SPAN <= span <= queries.seen.last // SPAN:
+        attend_span(job, &queries, span, job.scratch + thread * job.scratch_stride,
                     piece_of(job, tile, kv_head, span))
 
 
@@ -231,18 +256,18 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
     cdef float *piece = merged + softmaxes_size(attention)
     cdef float *out
     cdef float inverse
-    cdef int span, row, i, position
-    cdef int first_span = first_seen(job, position_of(attention, job.plan, tile, 0)) // SPAN
-    for span in range(first_span, last_seen(job, tile, tile.rows - 1) // SPAN + 1):
+    cdef int span, row, i
+    cdef Queries queries
+    open_tile(job, tile, kv_head, &queries)
+    for span in range(queries.seen.first // SPAN, queries.seen.last // SPAN + 1):
         if job.plan.split:
             piece = piece_of(job, tile, kv_head, span)
         else:
-            attend_span(job, tile, kv_head, span, scores, piece)
+            attend_span(job, &queries, span, scores, piece)
         for row in range(tile.rows):
-            position = position_of(attention, job.plan, tile, row)
-            if span == first_seen(job, position) // SPAN:
+            if span == queries.views[row].first // SPAN:
                 memcpy(merged + row * size, piece + row * size, size * sizeof(float))
-            elif first_seen(job, position) // SPAN < span <= last_seen(job, tile, row) // SPAN:
+            elif queries.views[row].first // SPAN < span <= queries.views[row].last // SPAN:
                 attention.tiles.merge_softmax(merged + row * size, piece + row * size, attention.width)
     for row in range(tile.first_row, tile.first_row + tile.rows):
         out = job.out + (tile.first_token + row // attention.group) * job.out_stride
@@ -251,12 +276,6 @@ cdef void tile_task(void *context, int task, int thread) noexcept nogil:
         for i in range(attention.head_size):
             out[i] = merged[LANES + i] * inverse
         merged += size
-
-
-cdef inline View seen_in(const AttentionPass *job, const QueryTile *tile, int span) noexcept nogil:
-    """The positions of a span that any of a tile's rows sees. Blocks before them may have been freed."""
-    cdef int first = first_seen(job, position_of(job.attention, job.plan, tile, 0))
-    return View(max(first, span * SPAN), min(last_seen(job, tile, tile.rows - 1), (span + 1) * SPAN - 1))
 
 
 cdef inline void find_blocks(const AttentionPass *job, const QueryTile *tile, int kv_head, View seen,
@@ -269,81 +288,78 @@ cdef inline void find_blocks(const AttentionPass *job, const QueryTile *tile, in
         blocks[i] = keys_of(job.attention, &job.cache, kv_head, block_table[index])
 
 
-cdef int find_upcoming(const AttentionPass *job, const QueryTile *tile, int kv_head, int span,
+cdef int find_upcoming(const AttentionPass *job, const Queries *queries, int span,
                        const char **blocks) noexcept nogil:
     """The blocks of the span that comes next in the order of tasks, to prefetch. Gives its positions."""
-    span += 1
-    if span > last_seen(job, tile, tile.rows - 1) // SPAN:
+    cdef const QueryTile *tile = queries.tile
+    cdef int kv_head = queries.kv_head
+    cdef View seen = within_span(queries.seen, span + 1)
+    if seen.last < seen.first:
         tile += 1
         if tile == job.plan.work + job.plan.tiles:
             tile = job.plan.work
             kv_head += 1  # past the last head lies the next layer's first
-        span = first_seen(job, position_of(job.attention, job.plan, tile, 0)) // SPAN
-    cdef View seen = seen_in(job, tile, span)
+        seen = seen_by(job, tile)
+        seen = within_span(seen, seen.first // SPAN)
     find_blocks(job, tile, kv_head, seen, seen.first, SPAN_BLOCKS, blocks)
     return seen.last + 1 - seen.first // LANES * LANES
 
 
-cdef void attend_span(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scores,
+cdef void attend_span(const AttentionPass *job, const Queries *queries, int span, float *scores,
                       float *piece) noexcept nogil:
     """Each row's softmax over one span. That of a row which sees none of the span means nothing."""
     if job.attention.pool.format == KV_INT8:
-        attend_codes(job, tile, kv_head, span, scores, piece)
+        attend_codes(job, queries, span, scores, piece)
     else:
-        attend_floats(job, tile, kv_head, span, scores, piece)
+        attend_floats(job, queries, span, scores, piece)
 
 
-cdef void attend_codes(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scratch,
+cdef void attend_codes(const AttentionPass *job, const Queries *queries, int span, float *scratch,
                        float *piece) noexcept nogil:
-    cdef const PagedAttention *attention = job.attention
-    cdef View seen = seen_in(job, tile, span)
-    cdef int row, start = seen.first // RUN * RUN, runs = count_of(seen.last + 1 - start, RUN)
+    cdef View seen = within_span(queries.seen, span)
+    cdef int start = seen.first // RUN * RUN, runs = count_of(seen.last + 1 - start, RUN)
     cdef const char *blocks[SPAN_BLOCKS]
     cdef const char *upcoming[SPAN_BLOCKS]
-    cdef View views[TILE_ROWS]
-    find_blocks(job, tile, kv_head, seen, start, runs * RUN // LANES, blocks)
-    cdef int upcoming_runs = count_of(find_upcoming(job, tile, kv_head, span, upcoming), RUN)
-    for row in range(tile.rows):
-        views[row] = View(first_seen(job, position_of(attention, job.plan, tile, row)) - start,
-                          last_seen(job, tile, row) - start)
-    cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
-    cdef Span work = Span(queries + tile.first_row * attention.width, &views[0], tile.rows, attention.width,
+    find_blocks(job, queries.tile, queries.kv_head, seen, start, runs * RUN // LANES, blocks)
+    cdef int upcoming_runs = count_of(find_upcoming(job, queries, span, upcoming), RUN)
+    cdef Span work = Span(queries.rows, &queries.views[0], queries.tile.rows, job.attention.width, start,
                           runs, &blocks[0], &upcoming[0], upcoming_runs, scratch, piece)
-    attention.tiles.attend_codes(&work)
+    job.attention.tiles.attend_codes(&work)
 
 
-cdef void attend_floats(const AttentionPass *job, const QueryTile *tile, int kv_head, int span, float *scores,
+cdef void attend_floats(const AttentionPass *job, const Queries *queries, int span, float *scores,
                         float *piece) noexcept nogil:
     cdef const PagedAttention *attention = job.attention
-    cdef View seen = seen_in(job, tile, span)
+    cdef View seen = within_span(queries.seen, span)
     cdef int start = seen.first // LANES * LANES
     # Values are read up to the tile's last position only: what lies beyond is stale.
     cdef int positions = seen.last + 1 - start, blocks = count_of(positions, LANES)
     cdef const char *keys[SPAN_BLOCKS]
     cdef const char *values[SPAN_BLOCKS]
     cdef const char *next_keys[SPAN_BLOCKS]
-    cdef int i, row, position, size = LANES + attention.width
-    find_blocks(job, tile, kv_head, seen, start, blocks, keys)
+    cdef int i, row, rows = queries.tile.rows, size = LANES + attention.width
+    cdef bint half = attention.pool.format == KV_FP16
+    find_blocks(job, queries.tile, queries.kv_head, seen, start, blocks, keys)
     for i in range(blocks):
         values[i] = keys[i] + attention.head_bytes // 2
-    find_upcoming(job, tile, kv_head, span, next_keys)
+    find_upcoming(job, queries, span, next_keys)
 
-    cdef float *queries = query_of(attention, tile.first_token, kv_head * attention.group)
-    cdef Product product = Product(queries + tile.first_row * attention.width, attention.width, tile.rows,
-                                   &keys[0], &values[0], attention.pool.format == KV_FP16, scores, SPAN)
+    cdef Product product = Product(queries.rows, attention.width, rows, &keys[0], &values[0], half, scores,
+                                   SPAN)
     attention.tiles.multiply_panels(&product, blocks, attention.head_size)
 
     cdef float *line
-    for row in range(tile.rows):
+    for row in range(rows):
         line = scores + row * SPAN
-        position = position_of(attention, job.plan, tile, row)
-        for i in range(min(first_seen(job, position) - start, blocks * LANES)):
+        for i in range(min(queries.views[row].first - start, blocks * LANES)):
             line[i] = -INFINITY
-        for i in range(max(0, last_seen(job, tile, row) + 1 - start), blocks * LANES):
+        for i in range(max(0, queries.views[row].last + 1 - start), blocks * LANES):
             line[i] = -INFINITY
         piece[row * size] = attention.tiles.maximum(line, blocks * LANES)
+    # In a loop of its own, no row waits for its maximum.
+    for row in range(rows):
+        line = scores + row * SPAN
         piece[row * size + 1] = attention.tiles.exponentiate(line, blocks * LANES, piece[row * size], 1, line)
 
-    product = Product(scores, SPAN, tile.rows, &values[0], &next_keys[0], attention.pool.format == KV_FP16,
-                      piece + LANES, size)
+    product = Product(scores, SPAN, rows, &values[0], &next_keys[0], half, piece + LANES, size)
     attention.tiles.mix_values(&product, positions, attention.width)

@@ -102,7 +102,7 @@ static void check_kv(const cism_tiles *tiles, int width) {
     note(cache, sizeof cache);
     note(queries, sizeof queries);
     for (int rows = 1; rows <= ROWS; rows++) {
-        const cism_span span = {queries, views, rows, width, 4 - rows % 3, blocks, blocks, 4, scratch, out};
+        const cism_span span = {queries, views, rows, width, 0, 4 - rows % 3, blocks, blocks, 4, scratch, out};
         memset(out, 0, sizeof(float) * rows * (CISM_LANES + width));
         tiles->attend_codes(&span);
         note(out, sizeof(float) * rows * (CISM_LANES + width));

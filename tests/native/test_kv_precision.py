@@ -1,5 +1,7 @@
 """Each precision of the KV cache, against keys and values kept as floats."""
 
+import hashlib
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -37,6 +39,14 @@ def test_each_goes_with_any_weights_and_shares_their_packed_file(tiny_llama, pre
     assert len({model.cache_path for model in models.values()}) == 1
     default = models["fp32" if precision == "fp32" else "fp16"]
     assert load(tiny_llama, precision=precision).fingerprint == default.fingerprint
+
+
+@pytest.mark.parametrize(("name", "digest"), [("mistral", "b9928a38"), ("qwen3", "c0c31194")])
+def test_8_bit_arithmetic_keeps_its_bits(tiny_model, name, digest):
+    """Stored blocks and seeded replies depend on them. Other arithmetic needs another option."""
+    model = load(tiny_model(name), precision="fp32", kv_precision="int8")
+    (logits,) = logits_of(model, [random_tokens(400)])
+    assert hashlib.sha1(logits.tobytes()).hexdigest().startswith(digest)
 
 
 def changed_logits(folder, change, **settings):

@@ -38,7 +38,7 @@ typedef struct { /* in the room of `width` floats */
     int8_t codes[];
 } cism_query;
 
-typedef struct { /* the positions that a row sees, counted from the first block's; either may lie outside */
+typedef struct { /* the first and last positions that a row sees */
     int first, last;
 } cism_view;
 
@@ -48,6 +48,7 @@ typedef struct {
     const cism_view *views;
     int rows;
     int width;
+    int start; /* the first run's first position */
     int runs;
     const char *const *blocks;   /* one head's share of each */
     const char *const *upcoming; /* the same for the next call, to prefetch meanwhile */

@@ -4,19 +4,21 @@
  * of values from 0 to 255 above CISM_ROUNDER_BITS; and add_eights(sum, u, s, v, t), which adds to each lane
  * the products of its four unsigned bytes of u and v with its four signed ones of s and t. */
 
+/* Floats that are not negative compare as integers, which compilers will reduce in registers. */
 INLINE float largest_lane(floats x) {
-    float lanes[WIDTH];
+    int32_t lanes[WIDTH];
+    union { int32_t bits; float value; } largest = {0};
     store(lanes, x);
-    UNROLL for (int half = WIDTH / 2; half; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
-    return lanes[0];
+    _Pragma("GCC unroll 1") for (int i = 0; i < WIDTH; i++)
+        largest.bits = lanes[i] > largest.bits ? lanes[i] : largest.bits;
+    return largest.value;
 }
 
 #include "kv_codes.h"
 
 enum { RUN_BLOCKS = CISM_RUN / CISM_LANES, SPAN_RUNS = CISM_SPAN / CISM_RUN };
 
-typedef struct { /* a row's softmax weights, which take the place of its scores */
+typedef struct { /* a row's softmax weights, times their values' scales */
     uint8_t codes[CISM_SPAN];
     float scales[SPAN_RUNS];
 } span_weights;
@@ -32,12 +34,14 @@ typedef struct { /* spreads the prefetching of the upcoming blocks over the whol
 INLINE prefetcher start_prefetching(const cism_span *span) {
     const size_t tiles = (span->rows + KV_ROWS - 1) / KV_ROWS, size = cism_head_bytes(span->width);
     const size_t steps = span->runs * (tiles * RUN_BLOCKS + span->rows + span->width / CISM_LANES);
-    return (prefetcher){span->upcoming, span->upcoming_runs * RUN_BLOCKS, 0, size, (size / 64 + steps - 1) / steps * 64};
+    const size_t lines = (size / 64 + steps - 1) / steps;
+    return (prefetcher){span->upcoming, span->upcoming_runs * RUN_BLOCKS, 0, size, 64 * lines};
 }
 
 /* Takes the same lines of every block: memory serves many streams faster than one. */
 INLINE void prefetch_step(prefetcher *ahead) {
-    for (const size_t end = ahead->done + ahead->step; ahead->done < end && ahead->done < ahead->size; ahead->done += 64)
+    const size_t end = ahead->done + ahead->step;
+    for (; ahead->done < end && ahead->done < ahead->size; ahead->done += 64)
         for (int block = 0; block < ahead->count; block += RUN_BLOCKS)
             UNROLL for (int b = 0; b < RUN_BLOCKS; b++) prefetch(ahead->blocks[block + b] + ahead->done);
 }
@@ -81,13 +85,10 @@ INLINE floats rough_power(floats x, floats scale) {
 /* Turns a row's scores into weights, and notes its softmax's peak and sum. */
 INLINE void weigh_scores(const cism_span *span, int row, prefetcher *ahead, float *scores, span_weights *weights) {
     const int count = span->runs * CISM_RUN;
-    const cism_view view = span->views[row];
+    const cism_view view = {span->views[row].first - span->start, span->views[row].last - span->start};
     for (int i = 0; i < view.first && i < count; i++) scores[i] = -INFINITY;
     for (int i = view.last < 0 ? 0 : view.last + 1; i < count; i++) scores[i] = -INFINITY;
-    floats peaks[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
-    for (int i = 0; i < count; i += 4 * WIDTH)
-        UNROLL for (int j = 0; j < 4; j++) peaks[j] = larger(load(scores + i + j * WIDTH), peaks[j]);
-    const float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+    const float peak = maximum(scores, count);
     const float scale = query_at(span, row)->scale;
     const floats to_twos = splat(scale * 1.44269504f);
 
@@ -105,10 +106,11 @@ INLINE void weigh_scores(const cism_span *span, int row, prefetcher *ahead, floa
                     float *at = scores + block * CISM_LANES + p * WIDTH;
                     const floats power = rough_power(load(at) - peak, to_twos);
                     sums[p] += power;
-                    both[b] = larger(power * load(value_scales + 4 * p * WIDTH), splat(0)); /* a stale NaN */
+                    /* An unseen slot's power is 0, but its scale may be NaN. */
+                    both[b] = larger(power * load(value_scales + 4 * p * WIDTH), splat(0));
                     store(at, both[b]);
                 }
-                const floats slots = both[0] + both[1];
+                const floats slots = both[0] + both[1]; /* with its neighbour, each makes a set */
                 top = larger(slots + (floats)((lane_pairs)slots >> 32), top);
             }
         tops[run] = largest_lane(larger(top, splat(1e-35f)));

@@ -12,7 +12,7 @@ from cism_core.native.paged_attention cimport (
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
     ATTEND, OUTPUT, QKV, ROTATE, ROW_GAP, Frame, Norm, Workspace, apply_norm, end_stage,
-    observe, prefetch_following, rescale,
+    observe, prefetch_following,
 )
 
 from cism_core.spec.layers import TwoWayAttention
@@ -159,12 +159,10 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
     cdef float *value = rotated + width
     cdef float *spare = value + width
     for head in range(kv_head * group, (kv_head + 1) * group):
-        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * size, rotated)
-        rescale(rotated, layer.scale, size)
-        pad_head(layer.paged, rotated)
+        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * size, layer.scale, spare,
+                    rotated)
         store_query(layer.paged, token, head, rotated, spare)
-    rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, rotated)
-    pad_head(layer.paged, rotated)
+    rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, 1, spare, rotated)
     memcpy(value, values + kv_head * size, size * sizeof(float))
     pad_head(layer.paged, value)
     store_kv(layer.paged, &layer.cache, kv_head, frame.tokens + token, rotated, value, spare)
@@ -176,20 +174,20 @@ cdef inline void pad_head(const PagedAttention *paged, float *head) noexcept nog
 
 
 cdef void rotate_head(const Workspace *workspace, const AttentionLayer *layer, const Norm *norm, int token,
-                      const float *head, float *out) noexcept nogil:
-    """Copies a query or a key to `out`, normed and rotated if the layer does either."""
-    cdef const Rotation *rotation = layer.rotation
-    cdef const float *turns
-    cdef float first, second
-    cdef int i
-    memcpy(out, head, layer.paged.head_size * sizeof(float))
-    apply_norm(workspace, norm, out, layer.paged.head_size, out)
-    if rotation != NULL:
-        turns = rotation.turns + 2 * token * rotation.pairs
-        for i in range(rotation.pairs):
-            first, second = out[i], out[rotation.pairs + i]
-            out[i] = first * turns[i] - second * turns[rotation.pairs + i]
-            out[rotation.pairs + i] = second * turns[i] + first * turns[rotation.pairs + i]
+                      const float *head, float scale, float *spare, float *out) noexcept nogil:
+    """Copies a query or a key to `out`: normed and rotated if the layer does either, scaled, and padded."""
+    cdef int i, pairs = layer.rotation.pairs if layer.rotation != NULL else 0
+    cdef const float *turns = layer.rotation.turns + 2 * token * pairs if pairs else NULL
+    if norm.weight != NULL:
+        apply_norm(workspace, norm, head, layer.paged.head_size, spare)
+        head = spare
+    for i in range(pairs):
+        out[i] = (head[i] * turns[i] - head[pairs + i] * turns[pairs + i]) * scale
+    for i in range(pairs):
+        out[pairs + i] = (head[pairs + i] * turns[i] + head[i] * turns[pairs + i]) * scale
+    for i in range(2 * pairs, layer.paged.head_size):
+        out[i] = head[i] * scale
+    pad_head(layer.paged, out)
 
 
 cdef void finish_attended(void *context, int token, int _thread) noexcept nogil:
