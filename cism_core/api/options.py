@@ -47,7 +47,7 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
     ] = "int8"
     act_precision: Annotated[
         ActPrecision | None,
-        Option("model", "NAME", "of the activations: int8 (the default for quantised weights) or fp32"),
+        Option("model", "NAME", "of the activations: int8 (usual with quantised weights) or fp32"),
     ] = None
     kv_precision: Annotated[
         KvPrecision | None,

@@ -7,6 +7,7 @@ cdef class Builder:
     cdef Arena arena
     cdef Workspace *workspace
     cdef bint quantise  # activations become 8-bit codes
+    cdef bint bounded  # and those are bounded, as the weights of every projection are
     cdef str prefix  # of the tensors of the layer that is being built
     cdef list cache_places  # (cache group, offset in a block) of each cache that no layer has taken yet
     cdef dict declared  # name: TensorSpec

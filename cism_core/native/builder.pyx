@@ -16,6 +16,10 @@ cdef class Builder:
         self.prefix = ""
         self.declared = architecture.tensors()
         self.untaken = dict(weights)
+        self.bounded = quantise and not architecture.has_head and all(
+            packed.format == "bounded-int8" for name, packed in weights.items()
+            if name in self.declared and self.declared[name].role == "projection"
+        )
         self.sites = {}
         self.addresses = {}
 
@@ -72,7 +76,7 @@ cdef class Builder:
         cdef Group *codes = NULL
         if self.quantise:
             codes = <Group *>self.shared((key, size, "codes"), tokens * groups * sizeof(Group))
-        return Inputs(self.rows((key, size), stride), stride, groups, codes)
+        return Inputs(self.rows((key, size), stride), stride, groups, codes, self.bounded)
 
     cdef void reserve_scratch(self, size_t floats) noexcept:
         """Makes each thread's row of `Workspace.scratch` at least this long."""

@@ -76,6 +76,9 @@ cdef extern from "isa/tiles.h" nogil:
                           char *block) noexcept nogil
         void (*attend_codes)(const Span *span) noexcept nogil
         void (*quantise)(const float *x, int groups, Group *out) noexcept nogil
+        void (*quantise_bounded)(const float *x, int groups, Group *out) noexcept nogil
+        void (*multiply_bounded)(const Unit *unit, const Group *inputs, int tokens, float *out,
+                                 size_t out_stride) noexcept nogil
         void (*narrow)(const float *x, int count, uint16_t *out) noexcept nogil
         void (*normalise)(const float *x, int count, bint centre, float eps, const float *weight,
                           float *out) noexcept nogil
@@ -84,7 +87,7 @@ cdef extern from "isa/tiles.h" nogil:
         float (*exponentiate)(const float *x, int count, float peak, float scale, float *out) noexcept nogil
         int (*find_above)(const float *x, int start, int count, float floor) noexcept nogil
         void (*merge_softmax)(float *whole, const float *piece, int width) noexcept nogil
-        void (*pack)(const float *panels, const float *importance, bint search,
+        void (*pack)(const float *panels, const float *importance, bint search, bint bounded,
                      const Unit *unit) noexcept nogil
         void (*unpack)(const Unit *unit, float *panels) noexcept nogil
         uint32_t (*scan)(const uint8_t *data, size_t size) noexcept nogil

@@ -14,6 +14,7 @@ cdef struct Inputs:
     size_t stride
     int groups
     Group *codes  # (tokens / 8, groups, 8); NULL if activations stay in fp32
+    bint bounded  # the codes are those of isa/bounded_codes.h, and so are the weights that they meet
 
 
 cdef struct Multiplier:

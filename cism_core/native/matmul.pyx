@@ -13,7 +13,9 @@ cdef enum:
     WHILE_WAITING = 16384  # and the most that a waiting thread fetches of each
     LEAST_BATCH = 24  # tokens from which multiply_batch repays its unpacking; the bits are the same
 
-cdef dict FORMATS = {"fp32": CISM_FP32, "int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4}
+cdef dict FORMATS = {
+    "fp32": CISM_FP32, "int8": CISM_INT8, "bounded-int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4,
+}
 
 
 cdef struct Multiplication:
@@ -48,8 +50,11 @@ cdef inline Group *codes_of(const Inputs *inputs, int token) noexcept nogil:
 
 cdef void finish_input(const Tiles *tiles, const Inputs *inputs, int token) noexcept nogil:
     """Makes a token's row of floats ready to be multiplied."""
-    if inputs.codes != NULL:
-        tiles.quantise(inputs.floats + token * inputs.stride, inputs.groups, codes_of(inputs, token))
+    cdef const float *row = inputs.floats + token * inputs.stride
+    if inputs.bounded:
+        tiles.quantise_bounded(row, inputs.groups, codes_of(inputs, token))
+    elif inputs.codes != NULL:
+        tiles.quantise(row, inputs.groups, codes_of(inputs, token))
 
 
 cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *matrices, int count,
@@ -98,7 +103,9 @@ cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *
     """32 outputs for `tokens` tokens from `first`, which starts a tile unless the token is alone."""
     cdef Unit unit = unit_of(matrix, index)
     cdef int token, i
-    if inputs.codes != NULL:
+    if inputs.bounded and multiplier.tiles.multiply_bounded != NULL:
+        multiplier.tiles.multiply_bounded(&unit, codes_of(inputs, first), tokens, out, out_stride)
+    elif inputs.codes != NULL:
         multiply_codes(multiplier.tiles, &unit, codes_of(inputs, first), tokens, out, out_stride)
     else:
         multiply_floats(multiplier, thread, &unit, inputs, first, tokens, out, out_stride)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-Format = Literal["fp32", "int8", "int4", "fp4"]
+Format = Literal["fp32", "int8", "bounded-int8", "int4", "fp4"]
 PLANES = 8  # CISM_PLANES of isa/tiles.h
 
 

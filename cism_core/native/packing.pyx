@@ -22,6 +22,7 @@ cdef struct Packing:
     int columns
     const float *importance  # (groups * 32,)
     bint search
+    bint bounded
     float *panels  # (threads, 2, groups * 32, 16)
 
 
@@ -43,7 +44,8 @@ def pack(const float[:, ::1] weights, const float[::1] importance, out, str kern
         padded[k] = 1 if importance is None else importance[k]
     cdef float *panels = <float *>arena.zeros(threads * depth * UNIT, sizeof(float))
     cdef Packing job = Packing(find_tiles(kernel), borrow_matrix(arena, out, rows, columns), &weights[0, 0],
-                               rows, columns, padded, importance is not None, panels)
+                               rows, columns, padded, importance is not None, out.format == "bounded-int8",
+                               panels)
     with nogil:
         run_team(threads, pack_program, &job)
 
@@ -65,7 +67,7 @@ cdef void pack_unit(void *context, int task, int thread) noexcept nogil:
         for row in range(min(UNIT, job.rows - task * UNIT)):
             panels[(row // LANES * depth + k) * LANES + row % LANES] = rows[row * job.columns + k]
     if unit.format != CISM_FP32:
-        job.tiles.pack(panels, job.importance, job.search, &unit)
+        job.tiles.pack(panels, job.importance, job.search, job.bounded, &unit)
 
 
 def scan(const uint8_t[::1] data, str kernel, int threads):

@@ -68,7 +68,7 @@ class Model:
         self.architecture = checkpoint.architecture
         self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision, kv_precision)
         self.precision = precision
-        self.act_precision = _choose_activations(precision, act_precision)
+        self.act_precision = _choose_activations(checkpoint, precision, act_precision)
         self.kv_precision = _choose_kv(precision, kv_precision)
         self.cache_windows = [group.window for group in cache_groups(self.architecture)]
         self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
@@ -195,13 +195,16 @@ def _choose_kv(precision: str, kv_precision: str | None) -> str:
     return kv_precision or default_kv_precision(precision)
 
 
-def _choose_activations(precision: str, act_precision: str | None) -> str:
+def _choose_activations(checkpoint: Checkpoint, precision: str, act_precision: str | None) -> str:
     choices = ("fp32",) if precision == "fp32" else ("int8", "fp32")
     if act_precision is not None and act_precision not in choices:
         raise SettingError(
             f"{precision} weights take act_precision {' or '.join(choices)}, not {act_precision!r}."
         )
-    return act_precision or choices[0]
+    # 8-bit activations move a cross-encoder's logit by up to 0.1, and so a middling score by over 0.02.
+    pooler = checkpoint.pooler
+    is_cross_encoder = checkpoint.architecture.is_encoder and pooler and pooler.purpose == "rerank"
+    return act_precision or ("fp32" if is_cross_encoder else choices[0])
 
 
 def _choose_kernel(kernel: str) -> str:

@@ -54,7 +54,9 @@ def plan_packing(architecture: Architecture, precision: str) -> list[Placement]:
     for spec in architecture.tensors().values():
         if spec.role == "head" and body != wide:  # a 4-bit copy finds the logits that are worth 8 bits
             plan.append(Placement("screen", spec, "int4"))
-        if spec.role == "projection":
+        if spec.role == "projection" and architecture.is_encoder and body == "int8":
+            format: Format = "bounded-int8"  # a little coarser, and faster where arithmetic is the limit
+        elif spec.role == "projection":
             format = wide if _is_sensitive(spec, len(architecture.layers)) else body
         else:
             format = wide if spec.role in ("head", "embedding") else "fp32"

@@ -39,7 +39,7 @@ static void check_codes(const cism_tiles *tiles, int format, const char *name) {
     float importance[DEPTH];
     for (int k = 0; k < DEPTH; k++) importance[k] = fabsf(inputs[0][k]) + 0.01f;
     memset(planes, 0, sizeof planes);
-    tiles->pack(weights[0], importance, 1, &unit);
+    tiles->pack(weights[0], importance, 1, 0, &unit);
     note(scales, cism_scales_offset(format, GROUPS));
     note(planes, sizeof planes);
     tiles->unpack(&unit, out);
@@ -58,6 +58,30 @@ static void check_codes(const cism_tiles *tiles, int format, const char *name) {
         note(out, sizeof(float) * CISM_TOKEN_TILE * CISM_UNIT);
     }
     report(tiles, name);
+}
+
+/* Rows of weights that equal the tokens, or their negatives, give the largest sums that the bounds allow. */
+static void check_bounded(const cism_tiles *tiles) {
+    static cism_group groups[2][GROUPS][CISM_TOKEN_TILE];
+    static uint8_t scales[PLANE], planes[CISM_PLANES * PLANE];
+    static float panels[2][DEPTH][CISM_LANES];
+    const cism_unit unit = {CISM_INT8, GROUPS, scales, planes, PLANE};
+    for (int k = 0; k < DEPTH; k++)
+        for (int row = 0; row < CISM_LANES; row++) panels[1][k][row] = -(panels[0][k][row] = inputs[row % ROWS][k]);
+    tiles->pack(panels[0][0], inputs[3], 0, 1, &unit);
+    note(planes, sizeof planes);
+    for (int t = 0; t < ROWS; t++)
+        tiles->quantise_bounded(inputs[t], GROUPS, &groups[t / CISM_TOKEN_TILE][0][t % CISM_TOKEN_TILE]);
+    note(groups, sizeof groups);
+    for (int tokens = 1; tokens <= ROWS; tokens++) {
+        if (tiles->multiply_bounded) tiles->multiply_bounded(&unit, groups[0][0], tokens, out, CISM_UNIT);
+        else
+            for (int t = 0; t < tokens; t++)
+                tiles->multiply_codes(&unit, &groups[t / CISM_TOKEN_TILE][0][t % CISM_TOKEN_TILE], 1,
+                                      out + t * CISM_UNIT, CISM_UNIT, 0, 0);
+        note(out, sizeof(float) * tokens * CISM_UNIT);
+    }
+    report(tiles, "bounded");
 }
 
 static void check_floats(const cism_tiles *tiles, int half) {
@@ -139,6 +163,7 @@ int main(void) {
         check_codes(all[i], CISM_INT8, "int8");
         check_codes(all[i], CISM_INT4, "int4");
         check_codes(all[i], CISM_FP4, "fp4");
+        check_bounded(all[i]);
         check_floats(all[i], 0);
         check_floats(all[i], 1);
         check_kv(all[i], 64);

@@ -75,6 +75,15 @@ def test_the_real_reranker_matches_sentence_transformers(precision, bound):
         np.testing.assert_allclose(engine.rerank(QUERY, PASSAGES), EXPECTED[REAL_RERANKER], atol=bound)
 
 
+def test_a_cross_encoders_activations_stay_in_fp32_unless_asked(load):
+    exact, rounded = (
+        load("bert-reranker", precision="int8"),
+        load("bert-reranker", precision="int8", act_precision="int8"),
+    )
+    assert (exact.info.act_precision, rounded.info.act_precision) == ("fp32", "int8")
+    np.testing.assert_allclose(run(rounded, PASSAGES[:4]), run(exact, PASSAGES[:4]), atol=0.05)
+
+
 @pytest.mark.parametrize(
     ("name", "precision"),
     [

@@ -14,6 +14,8 @@ INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) {
     return sum;
 }
 
+#define BOUNDED_TILES "madd_bounded.h"
+
 INLINE shorts add_products(shorts sum, int first, words nibbles, const int8_t *four) {
     const shorts products = pair_bytes(nibbles, broadcast(four));
     sum = first ? products : sum + products;

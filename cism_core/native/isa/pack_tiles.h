@@ -62,18 +62,20 @@ INLINE void refit(int format, const floats *weights, const float *importance, fl
 }
 
 /* The scale at which the levels just span a group and zero. Gives the group's low end too. */
-INLINE floats spanning_scale(int format, const floats *weights, floats *low) {
+INLINE floats spanning_scale(int format, int bounded, const floats *weights, floats *low) {
     floats high = *low = splat(0);
     for (int k = 0; k < CISM_GROUP; k++) {
         *low = smaller(weights[k], *low);
         high = larger(weights[k], high);
     }
-    return format == CISM_INT8 ? larger(high, -*low) / 127 : (high - *low) / top_level(format);
+    if (format != CISM_INT8) return (high - *low) / top_level(format);
+    const floats spanning = larger(high, -*low) / 127;
+    return bounded ? bounding_scale(weights, spanning) : spanning;
 }
 
-INLINE fit fit_group(int format, const floats *weights, const float *importance, int search) {
+INLINE fit fit_group(int format, const floats *weights, const float *importance, int search, int bounded) {
     floats low;
-    const floats spanning = larger(spanning_scale(format, weights, &low), splat(1));
+    const floats spanning = larger(spanning_scale(format, bounded, weights, &low), splat(1));
     fit best = {splat(1), splat(0), splat(INFINITY)};
     if (format == CISM_INT8) {
         for (int i = 0; i < 4; i++) try_fit(format, weights, importance, spanning + (i + 0.5f), splat(128), &best);
@@ -121,19 +123,20 @@ INLINE uint8_t *code_address(int format, const cism_unit *unit, int row, int gro
     return unit->codes + group * cism_run_bytes(format) + cism_code_offset(format, unit->plane_stride, r, row);
 }
 
-INLINE void pack_unit(int format, const float *panels, const float *importance, int search, const cism_unit *unit) {
+INLINE void pack_unit(int format, const float *panels, const float *importance, int search, int bounded,
+                      const cism_unit *unit) {
     for (int row = 0; row < CISM_UNIT; row += WIDTH) {
         floats weights[CISM_GROUP], low, widest = splat(0);
         for (int g = 0; g < unit->groups; g++) {
             for (int k = 0; k < CISM_GROUP; k++) weights[k] = load(panels + panel_index(unit, row, g, k));
-            widest = larger(spanning_scale(format, weights, &low), widest);
+            widest = larger(spanning_scale(format, bounded, weights, &low), widest);
         }
         const floats row_scale = widest / 250; /* leaves the widest group a little room to grow */
         const floats inverse = choose(row_scale > 1e-30f, 1 / row_scale, splat(0));
         store(unit->scales + 4 * row, row_scale);
         for (int g = 0; g < unit->groups; g++) {
             for (int k = 0; k < CISM_GROUP; k++) weights[k] = load(panels + panel_index(unit, row, g, k)) * inverse;
-            const fit best = fit_group(format, weights, importance + g * CISM_GROUP, search);
+            const fit best = fit_group(format, weights, importance + g * CISM_GROUP, search, bounded);
             uint8_t *scales = unit->scales + cism_scales_offset(format, g) + row;
             store_bytes(scales, to_ints(best.scale));
             if (format != CISM_INT8) store_bytes(scales + CISM_UNIT, to_ints(best.zero));
@@ -164,9 +167,9 @@ INLINE void unpack_unit(int format, const cism_unit *unit, float *panels) {
         }
 }
 
-TILE void pack(const float *panels, const float *importance, int search, const cism_unit *unit) {
+TILE void pack(const float *panels, const float *importance, int search, int bounded, const cism_unit *unit) {
     const cism_unit own = *unit; /* a copy that the stores cannot alias */
-    WITH_FORMAT(own.format, pack_unit, panels, importance, search, &own);
+    WITH_FORMAT(own.format, pack_unit, panels, importance, search, bounded, &own);
 }
 
 TILE void unpack(const cism_unit *unit, float *panels) {

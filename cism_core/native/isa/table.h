@@ -1,4 +1,5 @@
 /* Builds the shared tiles for the including file's instruction set, and lists them under NAME. */
+#include "bounded_codes.h"
 #include "code_tiles.h"
 #include "float_tiles.h"
 #include "pack_tiles.h"
@@ -6,6 +7,9 @@
 #include "kv_tiles.h" /* after the rows' */
 #ifdef BATCH_TILES
 #include BATCH_TILES
+#endif
+#ifdef BOUNDED_TILES
+#include BOUNDED_TILES
 #endif
 
 static const cism_tiles table = {
@@ -20,6 +24,10 @@ static const cism_tiles table = {
     .encode_kv = encode_kv,
     .attend_codes = attend_codes,
     .quantise = quantise,
+    .quantise_bounded = quantise_bounded,
+#ifdef BOUNDED_TILES
+    .multiply_bounded = multiply_bounded,
+#endif
     .narrow = narrow,
     .normalise = normalise,
     .activate = activate,

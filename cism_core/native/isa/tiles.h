@@ -75,7 +75,10 @@ typedef struct {
     int8_t codes[CISM_GROUP];
     float scale;
     float unround; /* -CISM_ROUNDER * scale */
-    float offset;  /* -sum(codes) * scale / 16 */
+    union {
+        float offset;         /* -sum(codes) * scale / 16 */
+        uint32_t half_starts; /* bounded codes only: -128 * sum(codes) for each half, in 16 bits each */
+    };
     int32_t start; /* CISM_ROUNDER_BITS - 128 * sum(codes): cancels the 128 in CISM_INT8's codes */
 } cism_group;
 
@@ -114,6 +117,10 @@ typedef struct {
     void (*attend_codes)(const cism_span *span);
 
     void (*quantise)(const float *x, int groups, cism_group *out);
+    /* As `quantise` and `multiply_codes`, for the codes of bounded_codes.h. The unit must be packed `bounded`. */
+    void (*quantise_bounded)(const float *x, int groups, cism_group *out);
+    void (*multiply_bounded)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
+                             size_t out_stride); /* NULL where it would be no faster */
     void (*narrow)(const float *x, int count, uint16_t *out); /* to fp16, saturating */
     void (*normalise)(const float *x, int count, int centre, float eps, const float *weight, float *out);
     void (*activate)(int kind, float *x, const float *times, int count); /* `times` may be NULL */
@@ -125,8 +132,8 @@ typedef struct {
     void (*merge_softmax)(float *whole, const float *piece, int width);
 
     /* Between two CISM_FP32 panels and a quantised unit. `importance` weighs each column's squared error.
-     * Without `search`, a 4-bit group gets the first grid that is tried. */
-    void (*pack)(const float *panels, const float *importance, int search, const cism_unit *unit);
+     * Without `search`, a 4-bit group gets the first grid that is tried. Only CISM_INT8 can be `bounded`. */
+    void (*pack)(const float *panels, const float *importance, int search, int bounded, const cism_unit *unit);
     void (*unpack)(const cism_unit *unit, float *panels);
     uint32_t (*scan)(const uint8_t *data, size_t bytes); /* reads as fast as it can; gives an xor of it */
 } cism_tiles;
