@@ -14,6 +14,7 @@ class TokenLogprob(msgspec.Struct, frozen=True):
     token: int
     logprob: float
     top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
+    rank: int | None = None  # of `token` among all, from 1
 
 
 class Usage(msgspec.Struct):

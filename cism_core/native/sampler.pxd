@@ -42,6 +42,7 @@ cdef struct Selection:  # a `Readout`, and its answer
     int top_logprobs  # how many to report; -1 asks for no logprobs at all
     int token  # -1 until it is known, and still if none could be chosen
     float logprob
+    int rank
     int top_ids[MAX_TOP_LOGPROBS]
     float top_values[MAX_TOP_LOGPROBS]
 

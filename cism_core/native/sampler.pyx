@@ -79,7 +79,7 @@ cdef object write_reading(const Selection *selection):
     if selection.top_logprobs < 0:
         return Reading(selection.token)
     top = [(selection.top_ids[i], selection.top_values[i]) for i in range(selection.top_logprobs)]
-    return Reading(selection.token, selection.logprob, top)
+    return Reading(selection.token, selection.logprob, top, selection.rank)
 
 
 cdef inline bint ahead(const Candidate *a, const Candidate *b) noexcept nogil:
@@ -276,6 +276,17 @@ cdef double mass_of(const Candidate *candidates, int count) noexcept nogil:
     return total
 
 
+cdef int rank_of(const float *logits, int size, int token) noexcept nogil:
+    """From 1. Ties go to the lower id."""
+    cdef float own = logits[token]
+    cdef int i, rank = 1
+    for i in range(token):
+        rank += logits[i] >= own
+    for i in range(token + 1, size):
+        rank += logits[i] > own
+    return rank
+
+
 cdef void report(const Vocabulary *vocabulary, Selection *selection, const float *logits, float *weights,
                  Candidate *candidates) noexcept nogil:
     cdef float peak = vocabulary.tiles.maximum(logits, vocabulary.padded)
@@ -285,6 +296,7 @@ cdef void report(const Vocabulary *vocabulary, Selection *selection, const float
     cdef double shift = peak + log(vocabulary.tiles.exponentiate(logits, vocabulary.padded, peak, 1, weights))
     cdef int i, j
     selection.logprob = logits[selection.token] - shift
+    selection.rank = rank_of(logits, vocabulary.size, selection.token)
     if selection.top_logprobs:
         selection.top_logprobs = find_top_k(vocabulary, logits, selection.top_logprobs, candidates)
     for i in range(selection.top_logprobs):

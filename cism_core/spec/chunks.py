@@ -72,3 +72,4 @@ class Reading(msgspec.Struct):
     token: int | None  # None if no token could be chosen: all were ruled out, or the logits are not finite
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
+    rank: int | None = None  # of `token` among all, from 1

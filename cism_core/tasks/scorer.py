@@ -43,7 +43,7 @@ class Scorer:
         """Takes the reading for the token at `settled`, known or just sampled."""
         if reading.logprob is not None:
             scores = self._prompt_scores if self._scored < self._prompt_length else self._output_scores
-            scores.append(TokenLogprob(token, reading.logprob, reading.top))
+            scores.append(TokenLogprob(token, reading.logprob, reading.top, reading.rank))
             self._scored += 1
 
     def take_prompt_scores(self) -> list[TokenLogprob]:

@@ -41,7 +41,7 @@ class RankedToken(msgspec.Struct, gc=False):
     """A token's score at one position of the prompt, as vLLM gives it."""
 
     logprob: float
-    rank: int | None  # from 1; None for the prompt's own token if it is not among the likeliest
+    rank: int | None  # from 1
     decoded_token: str
 
 
@@ -52,9 +52,9 @@ def prompt_scores(request: Request, count: int, tokenizer: Tokenizer) -> PromptS
     """For each token of the prompt but the first: itself, and the `count` likeliest there."""
 
     def position(score: TokenLogprob) -> dict[int, RankedToken]:
-        ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}
+        ranks = {score.token: score.rank} | {token: rank for rank, (token, _) in enumerate(score.top, 1)}
         return {
-            token: RankedToken(max(logprob, FLOOR), ranks.get(token), _spell(tokenizer.token_bytes(token)))
+            token: RankedToken(max(logprob, FLOOR), ranks[token], _spell(tokenizer.token_bytes(token)))
             for token, logprob in ((score.token, score.logprob), *score.top[:count])
         }
 

@@ -117,8 +117,9 @@ async def test_prompt_logprobs_are_those_of_the_logits(client):
 
     rows = client.engine.logits(ids, all_positions=True)[:-1].astype(np.float64)
     for token, row, score in zip(ids[1:], rows, scores, strict=True):
-        ranks = {int(best): rank for rank, best in enumerate(np.argsort(-row)[:2], 1)}
-        assert {int(key): entry["rank"] for key, entry in score.items()} == {token: None} | ranks
+        ranks = {int(best): rank for rank, best in enumerate(np.argsort(-row, kind="stable"), 1)}
+        shown = {other: rank for other, rank in ranks.items() if rank <= 2 or other == token}
+        assert {int(key): entry["rank"] for key, entry in score.items()} == shown
         assert score[str(token)]["logprob"] == pytest.approx(row[token] - np.logaddexp.reduce(row), abs=1e-3)
 
 
