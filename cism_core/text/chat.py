@@ -99,7 +99,7 @@ class ChatTemplate:
         def write(turns: list[PlainMessage], **changes: Any) -> str:
             return self._text(*self._tools.adapt(turns, offered), settings | changes, cancel)
 
-        conversation = fit_instructions(conversation, write, warnings)
+        conversation = fit_instructions(conversation, write, self._tools.has_system, warnings)
         text = _up_to_last_word(conversation, write) if continues else write(conversation)
         if check:
             check(text)

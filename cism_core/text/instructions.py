@@ -11,18 +11,25 @@ _PROBE = re.compile(r"probe_\d+_end")
 _MOVED = (
     "The chat template has no place for a later system or developer message, so it was moved to the start."
 )
+_AS_USER = "The chat template has no system role, so the instructions open the first user message."
 
 
 def fit_instructions(
-    messages: list[PlainMessage], render: Callable[[list[PlainMessage]], str], warnings: list[str]
+    messages: list[PlainMessage],
+    render: Callable[[list[PlainMessage]], str],
+    has_system: bool,
+    warnings: list[str],
 ) -> list[PlainMessage]:
     """The messages as they are, unless only merging their instructions gets all of them rendered."""
     places = [index for index, message in enumerate(messages) if message["role"] in _ROLES]
-    if places in ([], [0]) or _renders_instructions(messages, render):
+    if not places or (places == [0] and has_system) or _renders_instructions(messages, render):
         return messages
     merged = _merge(messages)
     if not _renders_instructions(merged, render):
-        return messages
+        if has_system or not _renders_instructions(merged, lambda turns: render(_as_user(turns))):
+            return messages
+        warnings.append(_AS_USER)
+        return _as_user(merged)
     if places[-1] >= len(places):
         warnings.append(_MOVED)
     return merged
@@ -55,3 +62,10 @@ def _merge(messages: list[PlainMessage]) -> list[PlainMessage]:
         {"role": "system", "content": "\n\n".join(filter(None, instructions))},
         *(turn[0] | {"content": "\n\n".join(part["content"] for part in turn)} for turn in turns),
     ]
+
+
+def _as_user(merged: list[PlainMessage]) -> list[PlainMessage]:
+    """The system message as the start of the user's first turn."""
+    system, *turns = merged
+    first = turns.pop(0) if turns and turns[0]["role"] == "user" else {"role": "user", "content": ""}
+    return [first | {"content": "\n\n".join(filter(None, (system["content"], first["content"])))}, *turns]

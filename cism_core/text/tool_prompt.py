@@ -54,7 +54,7 @@ class ToolSupport:
         self._offers_tools = _PROBE in offer and (tagged or bare)
         self._writes_calls = self._offers_tools and _CALLED in history
         self._writes_results = self._offers_tools and "probe_result" in history
-        self._has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, _QUESTION])
+        self.has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, _QUESTION])
 
     def adapt(
         self, messages: list[PlainMessage], tools: Sequence[PlainTool]
@@ -69,7 +69,7 @@ class ToolSupport:
         instructions, first = _INSTRUCTIONS % listing, messages[0]
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{instructions}"}, *messages[1:]], ()
-        if self._has_system:
+        if self.has_system:
             return [{"role": "system", "content": instructions}, *messages], ()
         return [first | {"content": f"{instructions}\n\n{first['content']}"}, *messages[1:]], ()
 

@@ -46,9 +46,12 @@ def text(checkpoint, render):
 )
 def test_prompts_have_the_ids_that_transformers_gives(render, name, chat):
     expected = EXPECTED[name]["chats"][chat]
-    if isinstance(expected, str):  # the template's own objection
+    if isinstance(expected, str):  # the template's own objection, to a system message
+        system, user = CHATS[chat]["messages"]
+        joined = user | {"content": f"{system['content']}\n\n{user['content']}"}
+        assert render(name, [system, user]).token_ids == render(name, [joined]).token_ids
         with pytest.raises(PromptError, match=expected):
-            render(name, **CHATS[chat])
+            render(name, [system, user, user])
     else:
         assert render(name, **CHATS[chat]).token_ids == expected
 
@@ -211,6 +214,21 @@ KEEPS_ONE_SYSTEM = {
 def test_instructions_are_merged_for_a_template_that_keeps_one(render, text, source, said, expected, moved):
     assert text("llama", turns(*said), source=source) == expected
     assert bool(render("llama", turns(*said), source=source).warnings) == moved
+
+
+@pytest.mark.parametrize("guard", ["", "{{ raise_exception('No.') if messages[0].role == 'system' }}"])
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [
+        (("s1", "u1"), "[s1\n\nu1]"),
+        (("s1", "u1", "a1", "d2", "u2"), "[s1\n\nd2\n\nu1][a1][u2]"),
+        (("s1", "a1", "u1"), "[s1][a1][u1]"),
+    ],
+)
+def test_instructions_go_to_the_user_if_there_is_no_system_role(render, text, guard, said, expected):
+    assert text("llama", turns(*said), source=guard + OTHERS) == expected
+    [warning] = render("llama", turns(*said), source=guard + OTHERS).warnings
+    assert "no system role" in warning
 
 
 def test_instructions_stay_apart_under_a_template_that_keeps_them_all(text):
