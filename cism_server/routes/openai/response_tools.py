@@ -170,7 +170,7 @@ class Toolset:
             "required": [CUSTOM_ARGUMENT],
             "additionalProperties": False,
         }
-        return Function(name, description, parameters, strict=True)
+        return Function(name, description, parameters)
 
 
 class InputReader:

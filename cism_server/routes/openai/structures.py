@@ -109,6 +109,7 @@ class StructureFields(ForeignFields, kw_only=True):
 
 
 def _schema(schema: dict[str, Any] | str | None, field: str) -> JsonSchema | None:
+    """These fields have no `strict`, so they are as a response format without it."""
     if isinstance(schema, str):
-        return JsonSchema(parse_json(schema.encode(), dict[str, Any], field)) if schema else None
-    return None if schema is None else JsonSchema(schema)
+        schema = parse_json(schema.encode(), dict[str, Any], field) if schema else None
+    return None if schema is None else JsonSchema(schema, strict=False)

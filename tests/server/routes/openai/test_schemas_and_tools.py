@@ -91,7 +91,9 @@ async def test_an_unenforceable_keyword_is_refused_if_strict_and_else_reported(c
     assert (await client.choice(CHAT, tools=[lax], tool_choice="required", **SAMPLED))[
         "finish_reason"
     ] == "tool_calls"
-    for fields in (following(record(tags=tags)), {"tools": [lax]}):
+    schema = record(tags=tags)
+    others = [{"guided_json": schema}, {"json_schema": schema}, {"structured_outputs": {"json": schema}}]
+    for fields in (following(schema), {"tools": [lax]}, *others):
         [warning] = (await client.post(CHAT, **fields))["cism_warnings"]
         assert '"uniqueItems" at #/properties/tags' in warning
 
