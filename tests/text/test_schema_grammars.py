@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from decimal import Decimal
 
 import jsonschema
 import pytest
@@ -246,6 +247,8 @@ def test_only_the_odd_part_is_relaxed_and_it_is_named(odd, keyword, good, bad, t
         ({"oneOf": [record(k={"const": 1}), record(k={"const": True}), TEXT]}, {"k": 1}, {"k": 2}),
         (TEXT | {"pattern": r"^\p{Lu}+$"}, "ÄB", "äb"),
         (TEXT | {"pattern": "(?i)^ab$"}, "Ab", "b"),
+        (TEXT | {"pattern": r"^\d{,3}$"}, "12", "1{,3}"),
+        ({"enum": [1, 1.5]}, 1.0, 1.2),
         (TEXT | {"format": "date"}, "2024-02-29", "2023-02-29"),
         ({"type": "number", "minimum": 0, "maximum": 1}, 1e-05, 1e16),
     ],
@@ -260,3 +263,29 @@ def test_warnings_are_bounded():
     warnings = write_grammar(ReplyShape(document_for(JsonSchema(schema, strict=False)))).warnings
     assert len(warnings) == MAX_WARNINGS
     assert max(map(len, warnings)) < 300
+
+
+@pytest.mark.parametrize(("step", "good", "bad"), [(0.01, 19.99, 19.999), (0.25, 19.75, 19.8)])
+def test_a_multiple_that_a_validator_may_reject_comes_with_a_warning(step, good, bad):
+    schema = {"type": "number", "multipleOf": step}
+    judge = Judge(schema, strict=True)
+    assert (judge.takes(good), judge.takes(bad)) == (True, False)
+    assert bool(judge.warnings) != jsonschema.Draft202012Validator(schema).is_valid(good)
+
+
+def test_a_bounded_number_passes_with_any_zeros_at_its_end():
+    generator = random.Random(0)
+    numbers = ["0", "0.05", "0.1", "0.5", "0.99", "1", "2.5", "9", "10", "19.9", "99", "100.25", "1234"]
+    numbers += [f"-{number}" for number in numbers[1:]]
+    texts = [n + zeros for n in numbers for zeros in (("", "0", "000") if "." in n else ("", ".0", ".00"))]
+    for _ in range(60):
+        low, high = sorted(generator.sample(numbers, 2), key=float)
+        stated = {generator.choice(["minimum", "exclusiveMinimum", "x-low"]): low}
+        stated[generator.choice(["maximum", "exclusiveMaximum", "x-high"])] = high
+        if float(high) - float(low) > 2:
+            stated[generator.choice(["multipleOf", "x-step"])] = generator.choice(["1", "0.1", "0.01"])
+        judge = Judge({"type": "number"} | {key: json.loads(text) for key, text in stated.items()})
+        exact = jsonschema.Draft202012Validator({key: Decimal(text) for key, text in stated.items()})
+        for text in texts:
+            assert judge.passes(text) == exact.is_valid(Decimal(text)), (stated, text)
+        judge.noise(generator)

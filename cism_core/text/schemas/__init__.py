@@ -1,5 +1,5 @@
 """Turns a JSON schema into a Lark grammar for llguidance.
 
 llguidance's own translation fixes the order of keys and the spelling of strings, and does not say where
-it relaxes a schema. It is used only for bounded numbers, and for patterns in a rare syntax.
+it relaxes a schema. It is used only for bounded integers and multiples, and for patterns in a rare syntax.
 """

@@ -46,12 +46,20 @@ def number_forms(parts: Conjunction, whole: bool) -> list[Scalar]:
                 limit[0].relax(limit[1], "is too large or too fine, or leaves no number")
             else:
                 limits.append(limit)
+    for node, keyword, step in limits:
+        if keyword == "multipleOf" and Fraction(step) != Fraction(str(step)):
+            node.findings.warn(
+                f'"multipleOf" at {node.place} is enforced in decimal, '
+                "and a validator that divides floats may disagree"
+            )
     if not limits:
         return [Scalar(f"/{_INTEGER if whole else _NUMBER}/")]
-    forms = [Scalar(_expression(limits, whole), is_terminal=False)]
-    if not whole and all(keyword != "multipleOf" for _, keyword, _ in limits):
-        forms += _with_exponents(limits, 1) + _with_exponents(limits, -1)
-    return forms
+    steps = [_decimal(step) for _, keyword, step in limits if keyword == "multipleOf"]
+    if whole or not all(re.fullmatch(r"(0\.0*)?1", step) for step in steps):
+        return [Scalar(_expression(limits, whole), is_terminal=False)]
+    places = min((len(step.partition(".")[2]) for step in steps), default=None)
+    forms = _decimals(limits, 1, places) + _decimals(limits, -1, places)
+    return forms if steps else forms + _with_exponents(limits, 1) + _with_exponents(limits, -1)
 
 
 def number_fits(parts: Conjunction, value: float) -> bool:
@@ -59,13 +67,17 @@ def number_fits(parts: Conjunction, value: float) -> bool:
     return _within(_limits(parts), value)
 
 
-def number_terminal(value: float) -> str:
-    """A Lark terminal for one number."""
-    if isinstance(value, int):
+def number_terminal(value: float, among_fractions: bool) -> str:
+    """A Lark terminal for one number. Beside 1.5, a model that has written "1." must be able to mean 1."""
+    if isinstance(value, int) and not among_fractions:
         return f'"{value}"'
-    plain = format(Decimal(int(value) if value.is_integer() else repr(value)), "f")
-    zeros = r"(?:\.0+)?" if value.is_integer() else "0*"
-    return f"/{re.escape(plain)}{zeros}|{re.escape(repr(value))}/"
+    zeros = r"(?:\.0+)?" if value == int(value) else "0*"
+    return f"/{re.escape(_decimal(value))}{zeros}|{re.escape(repr(value))}/"
+
+
+def _decimal(value: float) -> str:
+    """A number without an exponent, or zeros at the end of its fraction."""
+    return format(Decimal(int(value) if value == int(value) else repr(value)), "f")
 
 
 def _limits(parts: Conjunction) -> list[_Limit]:
@@ -104,6 +116,38 @@ def _is_empty(limits: list[_Limit], whole: bool) -> bool:
 def _expression(limits: list[_Limit], whole: bool) -> str:
     schemas = [{keyword: bound} for _, keyword, bound in limits]
     return embedded({"type": "integer" if whole else "number", "allOf": schemas})
+
+
+def _decimals(limits: list[_Limit], sign: int, places: int | None) -> list[Scalar]:
+    """The numbers of one sign within the bounds, with at most `places` decimals before their last zeros.
+
+    llguidance's own refuse some last zeros, so a model that wrote 0.50 would have to go on to 0.501.
+    """
+    minus = "-" if sign < 0 else ""
+    fraction = "[0-9]+" if places is None else f"[0-9]{{1,{places}}}0*" if places else "0+"
+    conditions = [rf"/{minus}(?:0|[1-9][0-9]*)(?:\.{fraction})?/"]
+    floors, ceilings = (_side(limits, ending) for ending in ("minimum", "maximum")[::sign])
+    for _, keyword, bound in floors:
+        if sign * bound >= 0:
+            conditions.append(f"/{minus}{_above(abs(bound), or_equal='exclusive' not in keyword)}/")
+    for _, keyword, bound in ceilings:
+        if sign * bound < 0 or (bound == 0 and (sign < 0 or "exclusive" in keyword)):
+            return []
+        conditions.append(f"~/{minus}{_above(abs(bound), or_equal='exclusive' in keyword)}/")
+    return [Scalar(" & ".join(conditions))]
+
+
+def _above(bound: float, or_equal: bool) -> str:
+    """Matches the decimals without a sign that are greater than `bound`."""
+    whole, _, fraction = _decimal(bound).partition(".")
+    width = len(whole)
+    wholes = [f"[1-9][0-9]{{{width},}}"]
+    if whole != "9" * width:
+        wholes.append(numerals(int(whole) + 1, 10**width - 1, width, 10))
+    fractions = [f"{fraction[:at]}[{int(digit) + 1}-9]" for at, digit in enumerate(fraction) if digit != "9"]
+    fractions.append(fraction if or_equal else f"{fraction}0*[1-9]")
+    options = [rf"(?:{'|'.join(wholes)})(?:\.[0-9]+)?", rf"{whole}\.(?:{'|'.join(fractions)})[0-9]*"]
+    return f"(?:{'|'.join([*options, whole] if or_equal and not fraction else options)})"
 
 
 def _with_exponents(limits: list[_Limit], sign: int) -> list[Scalar]:

@@ -22,7 +22,7 @@ Spell = Callable[[Characters], str]
 _ESCAPE = r"\\(?:[pPxu]\{[^}]*\}|[pP].|x[0-9a-fA-F]{2}|u[dD][89abAB]\w\w\\u[dD]\w{3}|u[0-9a-fA-F]{4}|.)"
 _CLASS_MEMBER = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
 _TOKEN = re.compile(rf"\[\^?\]?(?:\\.|[^\]\\])*\]|\((?:\?:|\?P?<\w+>)?|{_ESCAPE}|.", re.DOTALL)
-_REPEAT = re.compile(r"([*+?]|\{[0-9]+(?:,[0-9]*)?\})\??")
+_REPEAT = re.compile(r"([*+?]|\{(?:[0-9]+(?:,[0-9]*)?|,[0-9]+)\})\??")
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "0": 0}
 _SPACES = ((9, 13), (0x1C, 0x20), (0x85, 0x85), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A))
 _CLASSES: dict[str, Characters] = {
@@ -77,7 +77,7 @@ def _parse(pattern: str) -> _Group:
         else:
             term = _Term(groups.pop() if token == ")" else _characters_of(token))
             if repeat := _REPEAT.match(pattern, position):
-                term.repeat, position = repeat[1], repeat.end()
+                term.repeat, position = repeat[1].replace("{,", "{0,"), repeat.end()
                 counts = [float(count) for count in re.findall("[0-9]+", term.repeat)]
                 if counts != sorted(counts) or max(counts, default=0) >= 2**31:
                     raise PatternError("a count is out of range")

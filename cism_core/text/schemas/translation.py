@@ -86,7 +86,7 @@ class _GrammarWriter:
             for node in parts if kind in kinds else ():
                 node.relax_unenforced(kind)
         if values is not None:
-            return [form for value in values.values() for form in self._literal_forms(parts, value)]
+            return [form for value in values.values() for form in self._literal_forms(parts, value, kinds)]
         forms: list[Form] = []
         if "null" in kinds:
             forms.append(Scalar('"null"'))
@@ -102,13 +102,15 @@ class _GrammarWriter:
             forms.append(object_form(parts, self._value_of))
         return forms
 
-    def _literal_forms(self, parts: Conjunction, value: Any) -> list[Form]:
+    def _literal_forms(self, parts: Conjunction, value: Any, kinds: set[str]) -> list[Form]:
         """The form of one value from an "enum" or a "const", if it fits the other keywords."""
         match kind_of(value):
             case "string":
                 return [Scalar(quoted(value))] if string_fits(parts, value) else []
             case "integer" | "fraction":
-                return [Scalar(number_terminal(value))] if number_fits(parts, value) else []
+                return (
+                    [Scalar(number_terminal(value, "fraction" in kinds))] if number_fits(parts, value) else []
+                )
             case "array":
                 items = [{"const": item} for item in value]
                 shape = self._literal({"prefixItems": items, "items": False, "minItems": len(items)})
