@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cism_core.api.errors import GenerationError
@@ -17,13 +17,17 @@ from cism_core.tasks.task import Ask, Task
 
 logger = logging.getLogger("cism")
 
+SECONDS_TO_ASK = 0.05  # of CPU time in a step, for all its grammars: once it is spent, the costliest wait
+
+_Turn = tuple[Slot, Task, Sequence[int]]  # with its draft
+
 
 @dataclass(slots=True)
 class Step:
     """What `Engine.plan` gives, to pass to `run` and then to `commit`. Its fields are the engine's own.
 
     Once it has run, each slot's sequence is in `computed` or in `failures`; or in neither, if the step was
-    interrupted before anything came of it.
+    interrupted before anything came of it, or had no time left to ask it.
     """
 
     slots: list[Slot]
@@ -59,7 +63,7 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
     drafts = proposer.propose(step.openings)
     began = time.perf_counter()
     asked: list[tuple[Slot, Task, Ask]] = []
-    for slot, task, draft in zip(step.slots, step.tasks, drafts, strict=True):
+    for slot, task, draft in _in_time(zip(step.slots, step.tasks, drafts, strict=True)):
         try:
             ask = task.ask(slot.end, draft)
         except Exception as error:  # noqa: BLE001
@@ -82,6 +86,19 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
     rows = sum(chunk.end - chunk.start for chunk in chunks)
     if rows and rows == sum(len(chunk.readouts) for chunk in chunks):  # a prompt's rows cost less
         proposer.costs.observe(len(chunks), rows, time.perf_counter() - began)
+
+
+def _in_time(turns: Iterable[_Turn]) -> Iterator[_Turn]:
+    """Yields the quickest first, and times what is done with each. One that is left out moves up."""
+    now = time.thread_time()
+    deadline = now + SECONDS_TO_ASK
+    for turn in sorted(turns, key=lambda turn: turn[0].sequence.ask_seconds):
+        sequence = turn[0].sequence
+        sequence.ask_seconds /= 2
+        if now <= deadline:
+            yield turn
+            began, now = now, time.thread_time()
+            sequence.ask_seconds += now - began
 
 
 def _chunk(slot: Slot, task: Task, ask: Ask) -> Chunk:

@@ -2,10 +2,11 @@
 
 import hashlib
 import threading
+import weakref
 
 import msgspec
 
-from cism_core.api.errors import GrammarError, SchemaError, check_cancel
+from cism_core.api.errors import GrammarError, QueueTimeoutError, SchemaError, check_cancel
 from cism_core.api.params import Structure
 from cism_core.constraints.constraint import Constraint, GrammarBudget
 from cism_core.constraints.grammar import CompiledGrammar
@@ -21,6 +22,8 @@ from cism_core.text.tool_use import ToolUse
 
 CACHED_GRAMMARS = 32
 CACHED_BYTES = 128 * 2**20  # but the latest stays, whatever its size
+HELD_BYTES = 128 * 2**20  # in large grammars that have left the cache, and that open requests still hold
+LARGE_BYTES = 8 * 2**20  # as compiled
 
 Outcome = CompiledGrammar | Refusal
 
@@ -33,6 +36,7 @@ class Compiler:
         self._lock = held_across_fork(threading.Lock(), "state")
         self._vocabulary: Vocabulary | None = None  # takes a moment to build, and most requests need none
         self._cache: dict[bytes, Outcome] = {}  # by a digest of the shape; the least recently used is first
+        self._large: weakref.WeakSet[CompiledGrammar] = weakref.WeakSet()
         SUPERVISOR.start()
 
     def compile(
@@ -76,11 +80,25 @@ class Compiler:
                     continue
                 if isinstance(verdict, Proof):
                     check_cancel(cancel)
-                    outcome = _build(vocabulary, shape, verdict)
+                    outcome = self._build_if_room(vocabulary, shape, verdict)
                 else:
                     outcome = verdict or Refusal(TOO_COMPLEX, shape.param)
                 self._keep(key, outcome)
                 break
+        return outcome
+
+    def _build_if_room(self, vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:
+        """It does not wait for room, since the caller's own requests may be those that hold it."""
+        if proof.memory_bytes < LARGE_BYTES:
+            return _build(vocabulary, shape, proof)
+        with self._lock:
+            held = sum(large.memory_bytes for large in self._large if large not in self._cache.values())
+        if held > HELD_BYTES:
+            raise QueueTimeoutError("Too many large grammars are in use. Try again later.")
+        outcome = _build(vocabulary, shape, proof)
+        if isinstance(outcome, CompiledGrammar):
+            with self._lock:
+                self._large.add(outcome)
         return outcome
 
     def _keep(self, key: bytes, outcome: Outcome) -> None:

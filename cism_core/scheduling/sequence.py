@@ -8,8 +8,8 @@ from cism_core.cache.manager import Lease
 class SequenceState:
     """Tokens, and a count of computed tokens that chases their length.
 
-    Between steps, the owner appends to `tokens`, and sets `reusable` and `lookahead`. The rest is the
-    scheduler's.
+    Between steps, the owner appends to `tokens`, and sets `reusable`, `lookahead` and `ask_seconds`. The
+    rest is the scheduler's.
     """
 
     def __init__(
@@ -26,6 +26,7 @@ class SequenceState:
         self.atomic = atomic  # a step computes all of it or none
         self.reusable = len(tokens) - 1  # tokens that nothing is read out from: the cache may supply them
         self.lookahead = 0  # how many draft tokens it could use in a step
+        self.ask_seconds = 0.0  # what its masks have cost of late: each step halves it
 
         self.lease = Lease(tokens, salt, private)
         self.cached_tokens = 0  # those that it never had to compute

@@ -18,8 +18,9 @@ from cism_core import (
     SamplingParams,
     SchemaError,
     open_checkpoint,
+    step,
 )
-from cism_core.api.errors import AbortedError
+from cism_core.api.errors import AbortedError, QueueTimeoutError
 from cism_core.constraints import compiler, constraint
 from cism_core.constraints.supervisor import SUPERVISOR
 
@@ -108,6 +109,39 @@ def test_the_cache_keeps_only_the_latest_once_it_is_too_large(tiny_llama, monkey
     first, second = cache.compile(Regex("a")), cache.compile(Regex("b"))
     assert cache.compile(Regex("b")) is second
     assert cache.compile(Regex("a")) is not first
+
+
+def test_large_grammars_that_requests_hold_are_bounded(tiny_llama, monkeypatch):
+    for name in ("CACHED_BYTES", "HELD_BYTES", "LARGE_BYTES"):
+        monkeypatch.setattr(compiler, name, 0)
+    cache = compiler.Compiler(open_checkpoint(tiny_llama))
+    held = [cache.compile(Regex("a")), cache.compile(Regex("b"))]
+    with pytest.raises(QueueTimeoutError, match="large grammars"):
+        cache.compile(Regex("c"))
+    assert cache.compile(Regex("b")) is held[1]
+    held.clear()
+    assert cache.compile(Regex("c"))
+
+
+def test_grammars_take_turns_once_a_step_has_spent_its_time_on_masks(engine, monkeypatch):
+    def requests():
+        params = SamplingParams(
+            max_tokens=6, temperature=1, seed=1, ignore_eos=True, structure=Regex("[a-z]+")
+        )
+        return engine.prepare_batch(["a", "b", "c"], params)
+
+    expected = [output.text for output in engine.complete(requests())]
+    monkeypatch.setattr(step, "SECONDS_TO_ASK", 0)
+    together, texts = requests(), {}
+    for request in together:
+        engine.submit(request)
+    while engine.has_work:
+        engine.run(planned := engine.plan())
+        outputs = engine.commit(planned)
+        assert len(outputs) <= 1
+        for output in outputs:
+            texts[output.request] = texts.get(output.request, "") + output.text
+    assert [texts[request] for request in together] == expected
 
 
 SCRIPT = """
