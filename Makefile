@@ -80,7 +80,7 @@ peer: $(VENV)/.built
 	@$(BIN)/python -m bench.peer $(call options,MODEL)
 
 bench: $(VENV)/.built
-	@$(BIN)/python -m bench.speed $(call options,MODEL PRECISION WORKLOAD ROUNDS THREADS PEER FLASH BASE KERNEL KV SPECULATION) $(json) $(ARGS)
+	@$(BIN)/python -m bench.speed $(call options,MODEL PRECISION WORKLOAD ROUNDS THREADS PEER FLASH BASE KERNEL KV SPECULATION DRAFT) $(json) $(ARGS)
 
 soak: $(VENV)/.built
 	@$(BIN)/python -m bench.soak $(call options,MODEL DURATION CLIENTS) $(ARGS)

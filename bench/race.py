@@ -37,6 +37,7 @@ class Peer(msgspec.Struct, frozen=True):
     binary: Path
     model: Path
     flash_attention: list[str]  # the settings to try, each in a process of its own
+    drafter: Path | None
 
 
 def in_turns(entrants: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
@@ -111,6 +112,8 @@ def race(
             if peer:
                 for attention in peer.flash_attention:
                     flags = ("--threads", threads, "--flash-attn", attention, *options)
+                    if peer.drafter:
+                        flags += ("--spec-type", "draft-simple", "--spec-draft-model", peer.drafter)
                     server = servers.llama(peer.binary, peer.model, *flags)
                     clients[f"flash attention {attention}"] = stack.enter_context(server)
             for client in clients.values():

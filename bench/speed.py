@@ -77,15 +77,18 @@ def bandwidth_figures(results: list[Result], decode_bytes: int, bandwidth: float
     return figures
 
 
-def memory_figures(server: Server, info: EngineInfo) -> list[Figure]:
+def memory_figures(server: Server, info: EngineInfo, has_drafter: bool) -> list[Figure]:
     peak, weight_mb = server.megabytes("VmHWM"), info.weight_mb
     (stats,) = server.call("/v1/stats")["models"].values()
     kv_mb = (stats["blocks_used"] + stats["blocks_cached"]) * info.block_size * info.kv_bytes_per_token / MB
+    rest = peak - weight_mb - kv_mb
     return [
         Figure("peak memory while serving", peak, "MB"),
         Figure("  weights", weight_mb, "MB"),
         Figure("  KV in use or cached", kv_mb, "MB"),
-        Figure("  the rest", peak - weight_mb - kv_mb, "MB", "at most", 200),
+        Figure("  the drafter and the rest", rest, "MB")
+        if has_drafter
+        else Figure("  the rest", rest, "MB", "at most", 200),
     ]
 
 
@@ -117,7 +120,8 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
         )
         # The higher of two readings, since a limit that was read too low would flatter the share.
         bandwidth = max(bandwidth, read_bandwidth(report.threads))
-        figures = bandwidth_figures(results, decode_bytes, bandwidth) + memory_figures(server, info)
+        figures = bandwidth_figures(results, decode_bytes, bandwidth)
+        figures += memory_figures(server, info, "draft_model" in settings)
         if report.speculation:
             figures += draft_figures(server)
 
@@ -190,10 +194,13 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--kernel", default="auto", help="for the checkout and the base")
     parser.add_argument("--kv", help="the precision of the checkout's KV cache")
-    parser.add_argument("--speculation", choices=["on", "off"], default="off", help="for the checkout alone")
+    parser.add_argument("--speculation", choices=["on", "off"], help="for the checkout alone")
+    parser.add_argument("--draft", help="a draft model for the checkout and the peer; turns speculation on")
     parser.add_argument("--base", help="a git revision of CISM to race too")
     parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to stderr")
     options = parser.parse_args()
+    if options.draft and options.speculation == "off":
+        parser.error("--draft needs speculation")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.peer not in (None, "none") and not Path(options.peer).is_file():
@@ -203,13 +210,14 @@ def parse_options() -> argparse.Namespace:
 
 def checkout_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `Engine.from_pretrained` that the options set."""
-    settings = {"kernel": options.kernel, "kv_precision": options.kv}
+    settings = {"kernel": options.kernel, "kv_precision": options.kv, "draft_model": options.draft}
     return {name: value for name, value in settings.items() if value}
 
 
 def find_peer(binary: Path, model: str, precision: str, options: argparse.Namespace) -> Peer:
     """llama.cpp with the model in the matching format, which is converted on first use."""
-    return Peer(binary, peer.gguf(model, peer.FORMATS[precision]), options.flash)
+    drafter = peer.gguf(options.draft, "Q4_0") if options.draft else None
+    return Peer(binary, peer.gguf(model, peer.FORMATS[precision]), options.flash, drafter)
 
 
 def main() -> None:
@@ -233,7 +241,7 @@ def main() -> None:
         features,
         base.commit if base else None,
         checkout_settings(options),
-        options.speculation == "on",
+        options.speculation == "on" or bool(options.draft),
     )
     print(f"{report.cpu}, {report.threads} threads, medians of {report.rounds}", file=tables)
     print(f"Peer: {features or 'none in this run (see `make peer`)'}", file=tables)
