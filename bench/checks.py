@@ -20,12 +20,12 @@ from typing import Any, Literal
 import msgspec
 
 from bench import servers, texts
-from bench.client import CHAT, COMPLETIONS, BenchError, Json
+from bench.client import CHAT, COMPLETIONS, BenchError, Client, Json
 from bench.limits import BODY_LIMIT, past_limits
-from bench.race import in_turns
+from bench.race import BASE, OURS, in_turns
 from bench.rows import ROW_COUNTS, step_seconds
 from bench.servers import Server
-from bench.workloads import SAMPLED, completion, counted, crowd, decode, random_prompt, warm_up
+from bench.workloads import SAMPLED, completion, counted, crowd, decode, prefill, random_prompt, warm_up
 from cism_core import Engine, estimate_memory, open_checkpoint
 
 EDIT_MODEL = "ibm-granite/granite-4.0-350m"
@@ -54,6 +54,7 @@ class Subject(msgspec.Struct):
     threads: int
     rounds: int
     settings: dict[str, Any]  # further keywords of `Engine.from_pretrained`
+    base: Client | None
 
     def another(self, *options: object, **variables: str) -> AbstractContextManager[Server]:
         same = servers.flags(precision=self.precision, threads=self.threads, **self.settings)
@@ -189,6 +190,36 @@ def cache(subject: Subject) -> Iterator[Figure]:
     yield Figure("first token: gain from the cache", cold / cached, "x", "at least", 20)
 
 
+def restart(subject: Subject) -> Iterator[Figure]:
+    """The base keeps nothing on disk, so a prompt that it has not seen stands in for its restart."""
+    length = 2000
+    body = completion(random_prompt(length, "restart"), 1)
+
+    def after_restart(folder: str, expected: str, round: int) -> float:
+        with subject.another("--prompt-cache-dir", folder) as server:
+            reply = counted(server.complete, body)
+        if reply.cached_tokens < 0.95 * length or reply.text != expected:
+            raise BenchError(
+                f"After a restart, {reply.cached_tokens} tokens were cached, and gave {reply.text!r}."
+            )
+        return reply.seconds
+
+    with tempfile.TemporaryDirectory() as folder:
+        with subject.another("--prompt-cache-dir", folder) as server:
+            cold = counted(server.complete, body)
+            server.process.terminate()  # and not killed, so that it finishes writing
+            server.process.wait(60)
+        entrants: dict[str, Callable[[int], float]] = {OURS: partial(after_restart, folder, cold.text)}
+        if base := subject.base:
+            entrants[BASE] = lambda round: length / prefill(base, round, length)
+        medians = {name: statistics.median(s) for name, s in in_turns(entrants, subject.rounds).items()}
+    yield Figure("first token of a 2,000-token prompt: cold", 1000 * cold.seconds, "ms")
+    yield Figure("first token: after a restart", 1000 * medians[OURS], "ms")
+    yield Figure("first token: gain from the disk", cold.seconds / medians[OURS], "x")
+    if BASE in medians:
+        yield Figure("first token: gain over the base", medians[BASE] / medians[OURS], "x", "at least", 20)
+
+
 def disturb(server: Server, disturbance: Callable[[], object]) -> tuple[float, float]:
     """A running stream's longest gap, and the slowest /health, in ms, while `disturbance` runs."""
     over = threading.Event()
@@ -306,6 +337,7 @@ CHECKS = {
         startup,
         quantising,
         cache,
+        restart,
         gaps,
         limits,
         growth,

@@ -112,7 +112,7 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
         builds = {OURS: Client(server.port, {"spec_k": None} if report.speculation else {})}
         if report.base:
             builds[BASE] = stack.enter_context(Base(report.base).serve(model, *same, "--kernel", info.kernel))
-        subject = Subject(server, model, precision, report.threads, report.rounds, settings)
+        subject = Subject(server, model, precision, report.threads, report.rounds, settings, builds.get(BASE))
 
         bandwidth = read_bandwidth(report.threads)
         results = race(
