@@ -43,6 +43,8 @@ class Proposer:
 
     def propose(self, openings: Sequence[Opening]) -> list[Sequence[int]]:
         """A draft for each opening, within its slot's room."""
+        if not self._drafter and not any(opening.slot.room for opening in openings):
+            return [()] * len(openings)
         rows = sum(opening.slot.end - opening.slot.start for opening in openings)
         chances = [
             self._lookup(opening).chances(opening.slot.room)
