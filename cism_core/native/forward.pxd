@@ -10,6 +10,7 @@ cdef struct Slice:  # up to `Workspace.slice_tokens` tokens of a step
     int first_index  # of its first token, in the step
     Selection *selections
     int selection_count
+    int kept  # rows that the last feed-forward computes
 
 
 cdef int run_slice(Slice *piece, int threads) except -1 nogil

@@ -31,7 +31,23 @@ cdef int run_slice(Slice *piece, int threads) except -1 nogil:
         sublayer = piece.network.sublayers + index
         if sublayer.plan != NULL:
             sublayer.plan(sublayer, piece.tokens, piece.count, threads)
+    choose_kept_rows(piece)
     return run_team(threads, forward, piece)
+
+
+cdef void choose_kept_rows(Slice *piece) noexcept nogil:
+    """Only readouts see what the last layer writes, so the other tokens skip it, except while calibrating."""
+    cdef bint keeps_all = piece.network.workspace.squares != NULL
+    cdef Selection *selections = piece.selections
+    cdef int i
+    piece.kept = piece.count if keeps_all else 0
+    for i in range(piece.selection_count):
+        if keeps_all:
+            selections[i].row = selections[i].token_index - piece.first_index
+            continue
+        if i == 0 or selections[i].token_index != selections[i - 1].token_index:
+            piece.kept += 1
+        selections[i].row = piece.kept - 1
 
 
 cdef void forward(void *context, Worker *worker) noexcept nogil:
@@ -39,20 +55,26 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
     cdef const Slice *piece = <Slice *>context
     cdef const Network *net = piece.network
     cdef const Workspace *workspace = &net.workspace
-    cdef Frame frame = Frame(worker, workspace, piece.tokens, piece.count, omp_get_wtime())
+    cdef Frame frame = Frame(worker, workspace, piece.tokens, piece.count, True, omp_get_wtime())
     cdef Place place = Place(piece, net, NULL, NULL, NULL)
-    cdef int index, rows, tokens = piece.count
+    cdef int index, rows, last = net.sublayer_count - 1
 
-    parallel_for(worker, tokens, embed, &place)
+    parallel_for(worker, frame.count, embed, &place)
 
     for index in range(net.sublayer_count):
+        if index == last and piece.kept < piece.count:
+            if not piece.kept:
+                return
+            parallel_for(worker, 1, gather_kept_rows, &place)
+            frame.tokens, frame.count = NULL, piece.kept  # a feed-forward takes each row alone
+        frame.needs_branch = piece.kept or index < last - 1
         place.starting = net.sublayers + index
-        parallel_for(worker, tokens, add_branch_and_norm, &place)
-        observe(&frame, place.starting.input_site, &workspace.normed, tokens)
+        parallel_for(worker, frame.count, add_branch_and_norm, &place)
+        observe(&frame, place.starting.input_site, &workspace.normed, frame.count)
         end_stage(&frame, NORM)
         place.starting.run(place.starting, &frame)
         place.finished = place.starting
-    parallel_for(worker, tokens, add_branch, &place)
+    parallel_for(worker, frame.count, add_branch, &place)
 
     for index in range(count_of(piece.selection_count, LOGIT_ROWS)):
         rows = min(LOGIT_ROWS, piece.selection_count - index * LOGIT_ROWS)
@@ -93,6 +115,20 @@ cdef void embed(void *context, int index, int _thread) noexcept nogil:
         add_scaled(stream, branch, 1, workspace.hidden_size)
 
 
+cdef void gather_kept_rows(void *context, int _task, int _thread) noexcept nogil:
+    """Moves the stream and the branch of each token that has a readout to its row, which is never later."""
+    cdef const Slice *piece = (<Place *>context).piece
+    cdef const Workspace *workspace = &piece.network.workspace
+    cdef size_t row, token, size = workspace.stride * sizeof(float)
+    cdef int i
+    for i in range(piece.selection_count):
+        row = piece.selections[i].row * workspace.stride
+        token = (piece.selections[i].token_index - piece.first_index) * workspace.stride
+        if row != token:
+            memcpy(workspace.stream + row, workspace.stream + token, size)
+            memcpy(workspace.branch + row, workspace.branch + token, size)
+
+
 cdef void add_branch(void *context, int token, int _thread) noexcept nogil:
     """Adds what the last sublayer wrote, if one has run, to the stream."""
     cdef const Place *place = <Place *>context
@@ -119,10 +155,9 @@ cdef void add_branch_and_norm(void *context, int token, int thread) noexcept nog
 cdef void norm_for_head(void *context, int row, int _thread) noexcept nogil:
     cdef const Place *place = <Place *>context
     cdef const Workspace *workspace = &place.network.workspace
-    cdef int token = place.selections[row].token_index - place.piece.first_index
+    cdef const float *stream = workspace.stream + place.selections[row].row * workspace.stride
     cdef float *out = workspace.normed.floats + row * workspace.stride
-    apply_norm(workspace, &place.network.final_norm, workspace.stream + token * workspace.stride,
-               workspace.hidden_size, out)
+    apply_norm(workspace, &place.network.final_norm, stream, workspace.hidden_size, out)
     if place.selections[row].hidden_out != NULL:
         memcpy(place.selections[row].hidden_out, out, workspace.hidden_size * sizeof(float))
     rescale(out, place.network.logit_scale, workspace.hidden_size)

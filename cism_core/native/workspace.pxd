@@ -47,6 +47,7 @@ cdef struct Frame:  # one thread's view of a slice
     const Workspace *workspace
     const Token *tokens
     int count
+    bint needs_branch  # if not, a mixer may stop once it has stored what later tokens will read
     double clock  # when the last stage ended, while profiling
 
 

@@ -102,3 +102,25 @@ def test_a_chunk_may_read_blocks_that_an_earlier_chunk_of_its_step_fills(tiny_ll
         ]
     )
     assert_same_bits(found, expected[-1])
+
+
+@pytest.mark.parametrize("precision", ["int8", "hybrid-int4"])
+def test_every_number_of_rows_in_a_step(tiny_llama, precision):
+    tokens = random_tokens(100)
+    (expected,) = logits_of(load(tiny_llama, precision=precision, kernel="portable"), [tokens])
+    model = load(tiny_llama, precision=precision)
+    for rows in range(1, len(tokens) + 1):
+        assert_same_bits(logits_of(model, [tokens[:rows]])[0], expected[:rows])
+
+
+@pytest.mark.parametrize("positions", [[299], [0, 1, 7, 7, 255], [3, 3, 3, 256, 298]])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_readouts_do_not_depend_on_which_other_positions_have_one(tiny_llama, precision, positions):
+    model = load(tiny_llama, precision=precision)
+    tokens = random_tokens(300)
+    (expected,) = logits_of(model, [tokens])
+    model.allocate_kv(19)  # without the keys and values of that run
+    found = np.zeros_like(expected[positions])
+    readouts = [Readout(position, logits=row) for position, row in zip(positions, found, strict=True)]
+    model.run([Chunk(array("i", tokens), 0, 300, [array("i", range(19))], readouts)])
+    assert_same_bits(found, expected[positions])

@@ -120,6 +120,8 @@ cdef void run_attention(const Sublayer *sublayer, Frame *frame) noexcept nogil:
         parallel_for(frame.worker, frame.count, find_turns, &call)
     parallel_for(frame.worker, frame.count * layer.paged.kv_heads, rotate_and_store, &call)
     end_stage(frame, ROTATE)
+    if not frame.needs_branch:
+        return
 
     attend(frame.worker, layer.paged, &layer.cache, workspace.scratch, workspace.scratch_stride,
            layer.attended.floats, layer.attended.stride)
