@@ -1,6 +1,8 @@
 """Hands each layer its tensors and its buffers while a network is built."""
 
-from cism_core.native.kernels cimport CISM_FP32, GROUP, LANES, UNIT, Group, Unit, count_of, round_up
+from cism_core.native.kernels cimport (
+    CISM_FP32, GROUP, LANES, UNIT, Codes, Group, Split, Unit, count_of, round_up,
+)
 from cism_core.native.matmul cimport borrow_matrix
 
 
@@ -73,9 +75,11 @@ cdef class Builder:
         """A shared buffer whose first `size` floats in each row feed a matrix."""
         cdef int groups = count_of(size, GROUP)
         cdef size_t tokens = self.workspace.slice_tokens
-        cdef Group *codes = NULL
+        cdef Codes codes = Codes(NULL, NULL)
         if self.quantise:
-            codes = <Group *>self.shared((key, size, "codes"), tokens * groups * sizeof(Group))
+            codes.groups = <Group *>self.shared((key, size, "groups"), tokens * groups * sizeof(Group))
+            if self.workspace.tiles.split_signs != NULL and not self.bounded:
+                codes.splits = <Split *>self.shared((key, size, "splits"), tokens * groups * sizeof(Split))
         return Inputs(self.rows((key, size), stride), stride, groups, codes, self.bounded)
 
     cdef void reserve_scratch(self, size_t floats) noexcept:

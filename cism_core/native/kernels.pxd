@@ -33,6 +33,13 @@ cdef extern from "isa/tiles.h" nogil:
     ctypedef struct Group "cism_group":
         pass
 
+    ctypedef struct Split "cism_split":
+        pass
+
+    ctypedef struct Codes "cism_codes":
+        Group *groups
+        Split *splits
+
     ctypedef struct Product "cism_product":
         const float *inputs
         size_t input_stride
@@ -65,9 +72,7 @@ cdef extern from "isa/tiles.h" nogil:
 
     ctypedef struct Tiles "cism_tiles":
         const char *name
-        void (*multiply_codes)(const Unit *unit, const Group *inputs, int tokens, float *out,
-                               size_t out_stride, int ahead, int count) noexcept nogil
-        void (*multiply_batch)(const Unit *unit, const Group *inputs, int tokens, float *out,
+        void (*multiply_codes)(const Unit *unit, Codes inputs, int tokens, float *out,
                                size_t out_stride) noexcept nogil
         void (*multiply_panels)(const Product *product, int count, int depth) noexcept nogil
         void (*mix_values)(const Product *product, int positions, int width) noexcept nogil
@@ -76,6 +81,7 @@ cdef extern from "isa/tiles.h" nogil:
                           char *block) noexcept nogil
         void (*attend_codes)(const Span *span) noexcept nogil
         void (*quantise)(const float *x, int groups, Group *out) noexcept nogil
+        void (*split_signs)(const Group *inputs, int groups, Split *out) noexcept nogil
         void (*quantise_bounded)(const float *x, int groups, Group *out) noexcept nogil
         void (*multiply_bounded)(const Unit *unit, const Group *inputs, int tokens, float *out,
                                  size_t out_stride) noexcept nogil

@@ -1,5 +1,5 @@
 from cism_core.native.arena cimport Arena
-from cism_core.native.kernels cimport Group, Tiles, Unit, run_bytes, scales_offset
+from cism_core.native.kernels cimport Codes, Tiles, Unit, run_bytes, scales_offset
 from cism_core.native.team cimport Worker
 
 
@@ -13,7 +13,7 @@ cdef struct Inputs:
     float *floats  # (tokens, stride)
     size_t stride
     int groups
-    Group *codes  # (tokens / 8, groups, 8); NULL if activations stay in fp32
+    Codes codes  # each (tokens / 8, groups, 8); `groups` is NULL if activations stay in fp32
     bint bounded  # the codes are those of isa/bounded_codes.h, and so are the weights that they meet
 
 

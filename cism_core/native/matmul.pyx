@@ -4,14 +4,14 @@ from libc.stdint cimport uint8_t
 
 from cism_core.native.kernels cimport (
     CISM_FP4, CISM_FP32, CISM_INT4, CISM_INT8, GROUP, LANES, PLANES, TOKEN_TILE, UNIT, Product, code_offset,
-    count_of,
+    count_of, round_up,
 )
 from cism_core.native.team cimport Streams, parallel_for, run_length
 
 cdef enum:
-    AHEAD = 384  # bytes that prefetching runs before the reads, in each stream
-    WHILE_WAITING = 16384  # and the most that a waiting thread fetches of each
-    LEAST_BATCH = 24  # tokens from which multiply_batch repays its unpacking; the bits are the same
+    AHEAD = 384  # floats that prefetching runs before the reads, in each panel
+    WHILE_WAITING = 16384  # the most bytes that a waiting thread fetches of each plane
+    BLOCK_TOKENS = 32  # whose split codes stay in the second-level cache while the units pass
 
 cdef dict FORMATS = {
     "fp32": CISM_FP32, "int8": CISM_INT8, "bounded-int8": CISM_INT8, "int4": CISM_INT4, "fp4": CISM_FP4,
@@ -22,7 +22,9 @@ cdef struct Multiplication:
     const Multiplier *multiplier
     const Matrix *matrices
     const Inputs *inputs
+    int units
     int tokens
+    int block_tokens
     float *out
     size_t out_stride
 
@@ -44,24 +46,43 @@ cdef Matrix borrow_matrix(Arena arena, object packed, int rows, int columns) exc
     return Matrix(unit, count_of(rows, UNIT), NULL)
 
 
-cdef inline Group *codes_of(const Inputs *inputs, int token) noexcept nogil:
-    return inputs.codes + token // TOKEN_TILE * TOKEN_TILE * inputs.groups + token % TOKEN_TILE
+cdef inline Codes codes_of(const Inputs *inputs, int token) noexcept nogil:
+    cdef Codes codes = inputs.codes
+    cdef int index = token // TOKEN_TILE * TOKEN_TILE * inputs.groups + token % TOKEN_TILE
+    codes.groups += index
+    if codes.splits != NULL:
+        codes.splits += index
+    return codes
 
 
 cdef void finish_input(const Tiles *tiles, const Inputs *inputs, int token) noexcept nogil:
     """Makes a token's row of floats ready to be multiplied."""
+    if inputs.codes.groups == NULL:
+        return
+    cdef Codes codes = codes_of(inputs, token)
     cdef const float *row = inputs.floats + token * inputs.stride
     if inputs.bounded:
-        tiles.quantise_bounded(row, inputs.groups, codes_of(inputs, token))
-    elif inputs.codes != NULL:
-        tiles.quantise(row, inputs.groups, codes_of(inputs, token))
+        tiles.quantise_bounded(row, inputs.groups, codes.groups)
+    else:
+        tiles.quantise(row, inputs.groups, codes.groups)
+    if codes.splits != NULL:
+        tiles.split_signs(codes.groups, inputs.groups, codes.splits)
 
 
 cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *matrices, int count,
                    const Inputs *inputs, int tokens, float *out, size_t out_stride) noexcept nogil:
     """One stage for `count` matrices that share their inputs. Their outputs lie side by side."""
-    cdef Multiplication job = Multiplication(multiplier, matrices, inputs, tokens, out, out_stride)
-    parallel_for(worker, units_of(matrices, count), multiply_task, &job)
+    cdef int units = units_of(matrices, count), block = block_length(matrices, inputs, tokens)
+    cdef Multiplication job = Multiplication(multiplier, matrices, inputs, units, tokens, block, out,
+                                             out_stride)
+    parallel_for(worker, count_of(tokens, block) * units, multiply_task, &job)
+
+
+cdef int block_length(const Matrix *matrix, const Inputs *inputs, int tokens) noexcept nogil:
+    """The tokens in one task. The other tiles would lose more by reading the weights once for each block."""
+    if matrix.first.format != CISM_INT8 or inputs.codes.splits == NULL:
+        return tokens
+    return round_up(count_of(tokens, max(1, tokens // BLOCK_TOKENS)), TOKEN_TILE)
 
 
 cdef void prefetch(Worker *worker, const Matrix *matrices, int count) noexcept nogil:
@@ -91,10 +112,11 @@ cdef inline const Matrix *locate(const Matrix *matrix, int *unit) noexcept nogil
 
 cdef void multiply_task(void *context, int task, int thread) noexcept nogil:
     cdef const Multiplication *job = <Multiplication *>context
-    cdef int unit = task
+    cdef int unit = task % job.units, first = task // job.units * job.block_tokens
+    cdef float *out = job.out + first * job.out_stride + unit * UNIT
     cdef const Matrix *matrix = locate(job.matrices, &unit)
-    multiply_unit(job.multiplier, thread, matrix, unit, job.inputs, 0, job.tokens, job.out + task * UNIT,
-                  job.out_stride)
+    multiply_unit(job.multiplier, thread, matrix, unit, job.inputs, first,
+                  min(job.block_tokens, job.tokens - first), out, job.out_stride)
 
 
 cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *matrix, int index,
@@ -104,34 +126,15 @@ cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *
     cdef Unit unit = unit_of(matrix, index)
     cdef int token, i
     if inputs.bounded and multiplier.tiles.multiply_bounded != NULL:
-        multiplier.tiles.multiply_bounded(&unit, codes_of(inputs, first), tokens, out, out_stride)
-    elif inputs.codes != NULL:
-        multiply_codes(multiplier.tiles, &unit, codes_of(inputs, first), tokens, out, out_stride)
+        multiplier.tiles.multiply_bounded(&unit, codes_of(inputs, first).groups, tokens, out, out_stride)
+    elif inputs.codes.groups != NULL:
+        multiplier.tiles.multiply_codes(&unit, codes_of(inputs, first), tokens, out, out_stride)
     else:
         multiply_floats(multiplier, thread, &unit, inputs, first, tokens, out, out_stride)
     if matrix.bias != NULL:
         for token in range(tokens):
             for i in range(UNIT):
                 out[token * out_stride + i] += matrix.bias[index * UNIT + i]
-
-
-cdef inline void multiply_codes(const Tiles *tiles, const Unit *unit, const Group *codes, int tokens,
-                                float *out, size_t out_stride) noexcept nogil:
-    cdef int batch = tokens - tokens % TOKEN_TILE
-    if batch >= LEAST_BATCH and tiles.multiply_batch != NULL:
-        tiles.multiply_batch(unit, codes, batch, out, out_stride)
-        if batch < tokens:
-            tiles.multiply_codes(unit, codes + batch * unit.groups, tokens - batch, out + batch * out_stride,
-                                 out_stride, 0, 0)
-        return
-    # One pass prefetches just ahead of itself. Several take turns to prefetch the next unit.
-    cdef int tile, passes = count_of(tokens, TOKEN_TILE), turn = count_of(unit.groups, passes)
-    cdef int ahead = AHEAD // run_bytes(unit.format) if passes == 1 else unit.groups
-    for tile in range(passes):
-        tiles.multiply_codes(unit, codes + tile * TOKEN_TILE * unit.groups,
-                             min(TOKEN_TILE, tokens - tile * TOKEN_TILE),
-                             out + tile * TOKEN_TILE * out_stride, out_stride,
-                             ahead + tile * turn, min(turn, unit.groups - tile * turn))
 
 
 cdef inline void multiply_floats(const Multiplier *multiplier, int thread, const Unit *unit,

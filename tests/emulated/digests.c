@@ -7,6 +7,7 @@
 #include "tiles.h"
 
 enum { GROUPS = 11, DEPTH = GROUPS * CISM_GROUP, ROWS = 13, BLOCKS = 11, WIDE = BLOCKS * CISM_LANES, PLANE = 2048 };
+enum { TOKENS = 72 };
 
 static uint64_t state, hash;
 static float inputs[ROWS][DEPTH], weights[BLOCKS][DEPTH * CISM_LANES], out[ROWS * DEPTH * CISM_LANES];
@@ -33,7 +34,8 @@ static void report(const cism_tiles *tiles, const char *tile) {
 }
 
 static void check_codes(const cism_tiles *tiles, int format, const char *name) {
-    static cism_group groups[GROUPS][CISM_TOKEN_TILE];
+    static cism_group groups[TOKENS / CISM_TOKEN_TILE][GROUPS][CISM_TOKEN_TILE];
+    static cism_split splits[TOKENS / CISM_TOKEN_TILE][GROUPS][CISM_TOKEN_TILE];
     static uint8_t scales[PLANE], planes[CISM_PLANES * PLANE];
     const cism_unit unit = {format, GROUPS, scales, planes, PLANE};
     float importance[DEPTH];
@@ -44,18 +46,19 @@ static void check_codes(const cism_tiles *tiles, int format, const char *name) {
     note(planes, sizeof planes);
     tiles->unpack(&unit, out);
     note(out, sizeof(float) * DEPTH * CISM_UNIT);
-    for (int t = 0; t < CISM_TOKEN_TILE; t++) tiles->quantise(inputs[t], GROUPS, &groups[0][t]);
+    for (int t = 0; t < TOKENS; t++) {
+        const int tile = t / CISM_TOKEN_TILE, place = t % CISM_TOKEN_TILE;
+        tiles->quantise(inputs[t % ROWS], GROUPS, &groups[tile][0][place]);
+        if (tiles->split_signs) tiles->split_signs(&groups[tile][0][place], GROUPS, &splits[tile][0][place]);
+    }
     note(groups, sizeof groups);
-    for (int largest = 0; largest < 2; largest++) {
-        if (largest) memset(planes, format == CISM_FP4 ? 0x77 : 0xFF, sizeof planes); /* must not saturate */
-        for (int tokens = 1; tokens <= CISM_TOKEN_TILE; tokens++) {
-            tiles->multiply_codes(&unit, groups[0], tokens, out, CISM_UNIT, 0, GROUPS);
-            note(out, sizeof(float) * tokens * CISM_UNIT);
+    static const int counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 24, 29, TOKENS};
+    for (int round = 0; round < 3; round++) { /* as packed; then the largest and least codes, which must not saturate */
+        if (round) memset(planes, round == 2 ? 0 : format == CISM_FP4 ? 0x77 : 0xFF, sizeof planes);
+        for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+            tiles->multiply_codes(&unit, (cism_codes){groups[0][0], splits[0][0]}, counts[i], out, CISM_UNIT);
+            note(out, sizeof(float) * counts[i] * CISM_UNIT);
         }
-        memset(out, 0, sizeof out);
-        if (tiles->multiply_batch) tiles->multiply_batch(&unit, groups[0], CISM_TOKEN_TILE, out, CISM_UNIT);
-        else tiles->multiply_codes(&unit, groups[0], CISM_TOKEN_TILE, out, CISM_UNIT, 0, GROUPS);
-        note(out, sizeof(float) * CISM_TOKEN_TILE * CISM_UNIT);
     }
     report(tiles, name);
 }
@@ -75,10 +78,7 @@ static void check_bounded(const cism_tiles *tiles) {
     note(groups, sizeof groups);
     for (int tokens = 1; tokens <= ROWS; tokens++) {
         if (tiles->multiply_bounded) tiles->multiply_bounded(&unit, groups[0][0], tokens, out, CISM_UNIT);
-        else
-            for (int t = 0; t < tokens; t++)
-                tiles->multiply_codes(&unit, &groups[t / CISM_TOKEN_TILE][0][t % CISM_TOKEN_TILE], 1,
-                                      out + t * CISM_UNIT, CISM_UNIT, 0, 0);
+        else tiles->multiply_codes(&unit, (cism_codes){groups[0][0], NULL}, tokens, out, CISM_UNIT);
         note(out, sizeof(float) * tokens * CISM_UNIT);
     }
     report(tiles, "bounded");
@@ -155,6 +155,7 @@ int main(void) {
     for (int row = 0; row < ROWS; row++) fill(inputs[row], DEPTH);
     for (int b = 0; b < BLOCKS; b++) fill(weights[b], DEPTH * CISM_LANES);
     for (int k = 0; k < DEPTH; k++) inputs[3][k] = 1; /* every code is 127 */
+    for (int k = 0; k < DEPTH; k++) inputs[5][k] = -1;
     weights[2][5] = 1e6f;                             /* too large for fp16 */
     const cism_tiles *all[] = {cism_portable(), cism_avx2(),        cism_avx_vnni(),
                                cism_avx512(),   cism_avx512_vnni(), cism_neon()};

@@ -4,6 +4,9 @@
  * takes at once, and group_products: x[part][token] = (float)dot * scale for one group. */
 
 enum { UNIT_PARTS = CISM_UNIT / WIDTH };
+enum { AHEAD_BYTES = 384 }; /* how far prefetching runs before the reads, in each plane */
+
+INLINE int fewer(int a, int b) { return a < b ? a : b; }
 
 /* Groups past a unit's last are those of the next unit. */
 INLINE void prefetch_group(int format, const cism_unit *unit, int group) {
@@ -57,12 +60,15 @@ INLINE void code_tile(int tokens, int format, const cism_unit *unit, const cism_
             store(out + t * out_stride + p * WIDTH, sums[t][p] * load(unit->scales + 4 * p * WIDTH));
 }
 
-INLINE void code_tiles(int format, const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
-                       size_t out_stride, int ahead, int count) {
-    WITH_COUNT(tokens, CISM_TOKEN_TILE, code_tile, format, unit, inputs, out, out_stride, ahead, count);
-}
-
-TILE void multiply_codes(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
-                         size_t out_stride, int ahead, int count) {
-    WITH_FORMAT(unit->format, code_tiles, unit, inputs, tokens, out, out_stride, ahead, count);
+/* Passes over the unit once for each tile of tokens. One pass prefetches just ahead of itself. Several take
+ * turns to prefetch the next unit. */
+INLINE void code_passes(int format, const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
+                        size_t out_stride) {
+    const int passes = (tokens + CISM_TOKEN_TILE - 1) / CISM_TOKEN_TILE, turn = (unit->groups + passes - 1) / passes;
+    const int ahead = passes == 1 ? AHEAD_BYTES / (int)cism_run_bytes(format) : unit->groups;
+    for (int pass = 0; pass < passes; pass++) {
+        const int first = pass * CISM_TOKEN_TILE, left = tokens - first, fetched = pass * turn;
+        WITH_COUNT(left, CISM_TOKEN_TILE, code_tile, format, unit, inputs + first * unit->groups,
+                   out + first * out_stride, out_stride, ahead + fetched, fewer(turn, unit->groups - fetched));
+    }
 }

@@ -23,13 +23,12 @@ INLINE shorts add_products(shorts sum, int first, words nibbles, const int8_t *f
     return sum;
 }
 
-/* Whole bytes would saturate pair_bytes, so each nibble gets a sum of its own. That fits in 16 bits for a
- * group: at most 16 * 15 * 127, or 8 * 24 * 127 for E2M1. */
+/* For the 4-bit formats. A group's low nibbles are summed in 16 bits, and so are its high ones: each sum is at
+ * most 8 * 24 * 127. */
 INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
                            const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     shorts lows[CODE_PARTS][CODE_TOKENS] = {{{0}}}, highs[CODE_PARTS][CODE_TOKENS] = {{{0}}};
-    const int registers = format == CISM_INT8 ? 8 : 4;
-    UNROLL for (int r = 0; r < registers; r++)
+    UNROLL for (int r = 0; r < 4; r++)
         UNROLL for (int p = 0; p < CODE_PARTS; p++) {
             const words both = (words)load(codes + cism_code_offset(format, plane_stride, r, p * WIDTH));
             words low = both & 0x0F0F0F0F, high = (both >> 4) & 0x0F0F0F0F;
@@ -40,17 +39,16 @@ INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t 
             UNROLL for (int t = 0; t < tokens; t++) {
                 const int8_t *four = inputs[t].codes + 4 * r;
                 lows[p][t] = add_products(lows[p][t], r == 0, low, four);
-                highs[p][t] = add_products(highs[p][t], r == 0, high, format == CISM_INT8 ? four : four + 16);
+                highs[p][t] = add_products(highs[p][t], r == 0, high, four + 16);
             }
         }
-    const shorts ones = (shorts){0} + 1, high_place = format == CISM_INT8 ? ones * 16 : ones;
+    const shorts ones = (shorts){0} + 1;
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int p = 0; p < CODE_PARTS; p++) {
-            ints dot = format == CISM_INT4 ? pair_shorts(lows[p][t] + highs[p][t], ones)
-                                           : pair_shorts(lows[p][t], ones) + pair_shorts(highs[p][t], high_place);
-            dot += format == CISM_INT8 ? inputs[t].start : CISM_ROUNDER_BITS;
-            x[p][t] = fused((floats)dot, splat(inputs[t].scale), splat(inputs[t].unround));
+            const ints dot = format == CISM_INT4 ? pair_shorts(lows[p][t] + highs[p][t], ones)
+                                                 : pair_shorts(lows[p][t], ones) + pair_shorts(highs[p][t], ones);
+            x[p][t] = to_floats(dot) * inputs[t].scale;
         }
 }
 
-#define BATCH_TILES "madd_batch.h"
+#define MADD_TILES

@@ -1,49 +1,35 @@
-/* A unit times many tokens, on x86 without VNNI.
+/* A 4-bit unit times many tokens, on x86 without VNNI.
  *
- * Without a byte dot product, much of multiply_codes goes on unpacking. Here a slab of groups is unpacked
+ * Without a byte dot product, much of code_tile goes on unpacking. Here a slab of groups is unpacked
  * once, into the first-level cache, and every token passes over it. Sums wait in `out` between slabs. */
 
 enum { BATCH_TOKENS = 4, BATCH_PARTS = 2, STRIPS = UNIT_PARTS / BATCH_PARTS, SLAB_GROUPS = 9 };
 
-/* One group of two registers of rows. Each step is a register of weights that meets four bytes of a token:
- * four columns as bytes, or at 8 bits two columns as 16-bit words, first the even ones and then the odd. */
+/* One group of two registers of rows. Each step is a register of weights that meets four bytes of a token. */
 typedef struct {
     floats scales[BATCH_PARTS], zeros[BATCH_PARTS];
-    words steps[16][BATCH_PARTS];
+    words steps[8][BATCH_PARTS];
 } slab_group;
-
-typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * WIDTH)));
-
-typedef struct {
-    __m256i even, odd;
-} wide_codes;
 
 INLINE void unpack_group(int format, const cism_unit *unit, int group, int strip, slab_group *to) {
     const uint8_t *codes = unit->codes + group * cism_run_bytes(format);
     UNROLL for (int p = 0; p < BATCH_PARTS; p++) {
-        const int row = (strip * BATCH_PARTS + p) * WIDTH, registers = format == CISM_INT8 ? 8 : 4;
+        const int row = (strip * BATCH_PARTS + p) * WIDTH;
         const uint8_t *scales = unit->scales + cism_scales_offset(format, group) + row;
         to->scales[p] = load_bytes(scales);
-        if (format != CISM_INT8) to->zeros[p] = load_bytes(scales + CISM_UNIT) * (format == CISM_FP4 ? 2.0f : 1.0f);
-        UNROLL for (int r = 0; r < registers; r++) {
+        to->zeros[p] = load_bytes(scales + CISM_UNIT) * (format == CISM_FP4 ? 2.0f : 1.0f);
+        UNROLL for (int r = 0; r < 4; r++) {
             const words both = (words)load(codes + cism_code_offset(format, unit->plane_stride, r, row));
-            const words low = both & (format == CISM_INT8 ? 0x00FF00FFu : 0x0F0F0F0Fu);
-            const words high =
-                format == CISM_INT8 ? (words)((unsigned_shorts)both >> 8) : (both >> 4) & 0x0F0F0F0F;
+            const words low = both & 0x0F0F0F0F, high = (both >> 4) & 0x0F0F0F0F;
             to->steps[r][p] = format == CISM_FP4 ? look_up_fp4(low) : low;
-            to->steps[registers + r][p] = format == CISM_FP4 ? look_up_fp4(high) : high;
+            to->steps[4 + r][p] = format == CISM_FP4 ? look_up_fp4(high) : high;
         }
     }
 }
 
-INLINE wide_codes widen(const cism_group *input) {
-    const __m256i codes = _mm256_loadu_si256((const void *)input->codes);
-    return (wide_codes){_mm256_srai_epi16(_mm256_slli_epi16(codes, 8), 8), _mm256_srai_epi16(codes, 8)};
-}
-
-/* The products of steps `first` to `end`, summed in 32 bits for CISM_INT8 and otherwise in 16. */
-INLINE void sum_steps(int format, int first, int end, const slab_group *weights, const cism_group *inputs,
-                      const wide_codes *wide, ints sums[BATCH_TOKENS][BATCH_PARTS]) {
+/* The products of steps `first` to `end`, summed in 16 bits. */
+INLINE void sum_steps(int first, int end, const slab_group *weights, const cism_group *inputs,
+                      shorts sums[BATCH_TOKENS][BATCH_PARTS]) {
     UNROLL for (int step = first; step < end; step++) {
         words lanes[BATCH_PARTS];
         UNROLL for (int p = 0; p < BATCH_PARTS; p++) {
@@ -51,13 +37,10 @@ INLINE void sum_steps(int format, int first, int end, const slab_group *weights,
             PIN(lanes[p]);
         }
         UNROLL for (int t = 0; t < BATCH_TOKENS; t++) {
-            const int8_t *codes = format == CISM_INT8 ? (const int8_t *)(wide + t) : inputs[t].codes;
-            const ints four = broadcast(codes + 4 * step);
+            const ints four = broadcast(inputs[t].codes + 4 * step);
             UNROLL for (int p = 0; p < BATCH_PARTS; p++) {
-                ints sum = format == CISM_INT8 ? pair_shorts((shorts)lanes[p], (shorts)four)
-                                               : (ints)pair_bytes(lanes[p], four);
-                if (step > first)
-                    sum = format == CISM_INT8 ? sums[t][p] + sum : (ints)((shorts)sums[t][p] + (shorts)sum);
+                shorts sum = pair_bytes(lanes[p], four);
+                if (step > first) sum += sums[t][p];
                 PIN(sum);
                 sums[t][p] = sum;
             }
@@ -66,23 +49,17 @@ INLINE void sum_steps(int format, int first, int end, const slab_group *weights,
 }
 
 /* Adds one group to the sums, as cism_group lays down. */
-INLINE void add_slab_group(int format, const slab_group *weights, const cism_group *inputs, const wide_codes *wide,
+INLINE void add_slab_group(int format, const slab_group *weights, const cism_group *inputs,
                            floats sums[BATCH_TOKENS][BATCH_PARTS]) {
-    ints dots[BATCH_TOKENS][BATCH_PARTS], rest[BATCH_TOKENS][BATCH_PARTS];
+    shorts dots[BATCH_TOKENS][BATCH_PARTS], rest[BATCH_TOKENS][BATCH_PARTS];
     const shorts ones = (shorts){0} + 1;
-    sum_steps(format, 0, format == CISM_INT8 ? 16 : format == CISM_INT4 ? 8 : 4, weights, inputs, wide, dots);
-    if (format == CISM_FP4) sum_steps(format, 4, 8, weights, inputs, wide, rest); /* eight would overflow */
+    sum_steps(0, format == CISM_INT4 ? 8 : 4, weights, inputs, dots);
+    if (format == CISM_FP4) sum_steps(4, 8, weights, inputs, rest); /* eight would overflow */
     UNROLL for (int t = 0; t < BATCH_TOKENS; t++)
         UNROLL for (int p = 0; p < BATCH_PARTS; p++) {
-            floats x;
-            if (format == CISM_INT8) {
-                x = (floats)(dots[t][p] + inputs[t].start);
-                x = fused(x, splat(inputs[t].scale), splat(inputs[t].unround));
-            } else {
-                ints dot = pair_shorts((shorts)dots[t][p], ones);
-                if (format == CISM_FP4) dot += pair_shorts((shorts)rest[t][p], ones);
-                x = fused(weights->zeros[p], splat(inputs[t].offset), to_floats(dot) * inputs[t].scale);
-            }
+            ints dot = pair_shorts(dots[t][p], ones);
+            if (format == CISM_FP4) dot += pair_shorts(rest[t][p], ones);
+            const floats x = fused(weights->zeros[p], splat(inputs[t].offset), to_floats(dot) * inputs[t].scale);
             sums[t][p] = fused(x, weights->scales[p], sums[t][p]);
         }
 }
@@ -90,13 +67,9 @@ INLINE void add_slab_group(int format, const slab_group *weights, const cism_gro
 /* BATCH_TOKENS tokens over a slab, which holds `count` groups from `first` on. */
 INLINE void slab_tile(int format, const cism_unit *unit, slab_group slab[STRIPS][SLAB_GROUPS], int first, int count,
                       const cism_group *inputs, float *out, size_t out_stride) {
-    wide_codes wide[SLAB_GROUPS][BATCH_TOKENS];
     for (int g = 0; g < count; g++) {
         const char *next_tile = (const char *)(inputs + (unit->groups + g) * CISM_TOKEN_TILE);
         UNROLL for (size_t line = 0; line < BATCH_TOKENS * sizeof *inputs; line += 64) prefetch(next_tile + line);
-        if (format == CISM_INT8) {
-            UNROLL for (int t = 0; t < BATCH_TOKENS; t++) wide[g][t] = widen(inputs + g * CISM_TOKEN_TILE + t);
-        }
     }
     _Pragma("GCC unroll 1") for (int strip = 0; strip < STRIPS; strip++, out += BATCH_PARTS * WIDTH) {
         floats sums[BATCH_TOKENS][BATCH_PARTS];
@@ -106,7 +79,7 @@ INLINE void slab_tile(int format, const cism_unit *unit, slab_group slab[STRIPS]
                 sums[t][p] = first ? load(out + t * out_stride + p * WIDTH) : splat(0);
         }
         for (int g = 0; g < count; g++)
-            add_slab_group(format, &slab[strip][g], inputs + g * CISM_TOKEN_TILE, wide[g], sums);
+            add_slab_group(format, &slab[strip][g], inputs + g * CISM_TOKEN_TILE, sums);
         UNROLL for (int p = 0; p < BATCH_PARTS; p++) {
             const floats row_scales = load(unit->scales + 4 * (strip * BATCH_PARTS + p) * WIDTH);
             const floats scale = first + count == unit->groups ? row_scales : splat(1);
@@ -115,12 +88,13 @@ INLINE void slab_tile(int format, const cism_unit *unit, slab_group slab[STRIPS]
     }
 }
 
+/* `tokens` is a multiple of BATCH_TOKENS. */
 INLINE void batch_tile(int format, const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
                        size_t out_stride) {
     slab_group slab[STRIPS][SLAB_GROUPS];
     const int turn = (SLAB_GROUPS * BATCH_TOKENS + tokens - 1) / tokens; /* groups that a pass prefetches */
     for (int first = 0; first < unit->groups; first += SLAB_GROUPS) {
-        const int count = unit->groups - first < SLAB_GROUPS ? unit->groups - first : SLAB_GROUPS;
+        const int count = fewer(unit->groups - first, SLAB_GROUPS);
         for (int g = 0; g < count; g++)
             UNROLL for (int strip = 0; strip < STRIPS; strip++)
                 unpack_group(format, unit, first + g, strip, &slab[strip][g]);
@@ -132,9 +106,4 @@ INLINE void batch_tile(int format, const cism_unit *unit, const cism_group *inpu
                       out + token * out_stride, out_stride);
         }
     }
-}
-
-TILE void multiply_batch(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
-                         size_t out_stride) {
-    WITH_FORMAT(unit->format, batch_tile, unit, inputs, tokens, out, out_stride);
 }

@@ -5,8 +5,12 @@
 #include "pack_tiles.h"
 #include "row_tiles.h"
 #include "kv_tiles.h" /* after the rows' */
-#ifdef BATCH_TILES
-#include BATCH_TILES
+#ifdef MADD_TILES
+#include "madd_tiles.h"
+#else
+TILE void multiply_codes(const cism_unit *unit, cism_codes inputs, int tokens, float *out, size_t out_stride) {
+    WITH_FORMAT(unit->format, code_passes, unit, inputs.groups, tokens, out, out_stride);
+}
 #endif
 #ifdef BOUNDED_TILES
 #include BOUNDED_TILES
@@ -15,15 +19,15 @@
 static const cism_tiles table = {
     .name = NAME,
     .multiply_codes = multiply_codes,
-#ifdef BATCH_TILES
-    .multiply_batch = multiply_batch,
-#endif
     .multiply_panels = multiply_panels,
     .mix_values = mix_values,
     .encode_query = encode_query,
     .encode_kv = encode_kv,
     .attend_codes = attend_codes,
     .quantise = quantise,
+#ifdef MADD_TILES
+    .split_signs = split_signs,
+#endif
     .quantise_bounded = quantise_bounded,
 #ifdef BOUNDED_TILES
     .multiply_bounded = multiply_bounded,

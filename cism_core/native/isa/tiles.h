@@ -15,7 +15,7 @@ enum {
     CISM_UNIT = 32,      /* rows of a matrix that a tile takes at once */
     CISM_PLANES = 8,     /* streams that a unit's codes are dealt into */
     CISM_GROUP = 32,     /* inputs that share a scale */
-    CISM_TOKEN_TILE = 8, /* tokens whose groups are interleaved, and the most that a tile takes */
+    CISM_TOKEN_TILE = 8, /* tokens whose groups are interleaved */
 };
 
 /* A matrix is a run of units of 32 rows. Rows and columns are padded with zeros to multiples of 32.
@@ -82,6 +82,22 @@ typedef struct {
     int32_t start; /* CISM_ROUNDER_BITS - 128 * sum(codes): cancels the 128 in CISM_INT8's codes */
 } cism_group;
 
+/* A cism_group with its signs split off, for 8-bit weights on x86 without VNNI: see madd_bytes.h. Tokens are
+ * interleaved in the same way. */
+typedef struct {
+    uint8_t magnitudes[CISM_GROUP];
+    uint8_t flips[CISM_GROUP]; /* what each weight's code is xored with */
+    float scale, unround;
+    int32_t start; /* CISM_ROUNDER_BITS, plus what flipping takes from the dot */
+    int32_t padding;
+} cism_split;
+
+/* Quantised tokens, from the start of a tile unless the token is alone. */
+typedef struct {
+    cism_group *groups;
+    cism_split *splits; /* NULL if the instruction set has no split_signs */
+} cism_codes;
+
 enum { CISM_SILU, CISM_GELU_TANH, CISM_GELU };
 
 /* Rows of floats, and the blocks that they are multiplied with. */
@@ -100,12 +116,8 @@ typedef struct {
 typedef struct {
     const char *name;
 
-    /* A unit times 1 to 8 tokens: out[token][32]. Meanwhile prefetches `count` groups, from `ahead` on. */
-    void (*multiply_codes)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
-                           size_t out_stride, int ahead, int count);
-    /* The same for any multiple of 8 tokens, and faster when they are many. NULL where it would not be. */
-    void (*multiply_batch)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,
-                           size_t out_stride);
+    /* A unit times any number of tokens: out[token][32]. */
+    void (*multiply_codes)(const cism_unit *unit, cism_codes inputs, int tokens, float *out, size_t out_stride);
     /* out[row][16 * block + lane] = sum over k < depth of inputs[row][k] * blocks[block][k][lane] */
     void (*multiply_panels)(const cism_product *product, int count, int depth);
     /* out[row][column] = sum over p < positions of inputs[row][p] * blocks[p / 16][p % 16][column] */
@@ -117,6 +129,7 @@ typedef struct {
     void (*attend_codes)(const cism_span *span);
 
     void (*quantise)(const float *x, int groups, cism_group *out);
+    void (*split_signs)(const cism_group *inputs, int groups, cism_split *out); /* or NULL */
     /* As `quantise` and `multiply_codes`, for the codes of bounded_codes.h. The unit must be packed `bounded`. */
     void (*quantise_bounded)(const float *x, int groups, cism_group *out);
     void (*multiply_bounded)(const cism_unit *unit, const cism_group *inputs, int tokens, float *out,

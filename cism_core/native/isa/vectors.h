@@ -47,7 +47,7 @@ INLINE int32_t load_int(const void *from) {
     return x;
 }
 
-INLINE ints broadcast(const int8_t *four) { return (ints){0} + load_int(four); }
+INLINE ints broadcast(const void *four) { return (ints){0} + load_int(four); }
 
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
