@@ -16,6 +16,7 @@ from bench.base import Base, find_base
 from bench.checks import CHECKS, Figure, Subject
 from bench.client import BenchError, Client
 from bench.embed import EMBED_CHECKS
+from bench.multiply import multiply_rate
 from bench.race import BASE, OURS, Peer, Result, race
 from bench.servers import Server
 from bench.table import table
@@ -77,6 +78,16 @@ def bandwidth_figures(results: list[Result], decode_bytes: int, bandwidth: float
     return figures
 
 
+def multiply_figures(results: list[Result], token_products: int, rate: float) -> list[Figure]:
+    """The multiply rate, and prefill's share of it. Attention's own products are not counted."""
+    figures = [Figure("multiply rate", rate / 1e9, "GMAC/s")]
+    for result in results:
+        if result.workload == "prefill":
+            share = 100 * result.cism * token_products / rate
+            figures.append(Figure("the share of it that prefill spends on weights", share, "%"))
+    return figures
+
+
 def memory_figures(server: Server, info: EngineInfo, has_drafter: bool) -> list[Figure]:
     peak, weight_mb = server.megabytes("VmHWM"), info.weight_mb
     (stats,) = server.call("/v1/stats")["models"].values()
@@ -106,6 +117,7 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
     # This also fills the packed cache, so that the server's peak memory is that of serving.
     with Engine.from_pretrained(model, precision, **settings) as engine:
         info, decode_bytes = engine.info, engine.model.decode_bytes
+        token_products = engine.model.architecture.multiplications_per_token
     same = ("--precision", precision, "--threads", report.threads)
     with ExitStack() as stack:
         server = stack.enter_context(servers.cism(model, *same, *servers.flags(**settings)))
@@ -114,13 +126,15 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
             builds[BASE] = stack.enter_context(Base(report.base).serve(model, *same, "--kernel", info.kernel))
         subject = Subject(server, model, precision, report.threads, report.rounds, settings, builds.get(BASE))
 
-        bandwidth = read_bandwidth(report.threads)
+        bandwidth, rate = read_bandwidth(report.threads), multiply_rate(info.kernel, report.threads)
         results = race(
             builds, rival, [name for name in WORKLOADS if name in names], report.threads, report.rounds
         )
         # The higher of two readings, since a limit that was read too low would flatter the share.
         bandwidth = max(bandwidth, read_bandwidth(report.threads))
+        rate = max(rate, multiply_rate(info.kernel, report.threads))
         figures = bandwidth_figures(results, decode_bytes, bandwidth)
+        figures += multiply_figures(results, token_products, rate)
         figures += memory_figures(server, info, "draft_model" in settings)
         if report.speculation:
             figures += draft_figures(server)

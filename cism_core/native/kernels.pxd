@@ -97,6 +97,7 @@ cdef extern from "isa/tiles.h" nogil:
                      const Unit *unit) noexcept nogil
         void (*unpack)(const Unit *unit, float *panels) noexcept nogil
         uint32_t (*scan)(const uint8_t *data, size_t size) noexcept nogil
+        size_t (*spin)(int rounds, uint32_t *checksum) noexcept nogil
 
 
 cdef const Tiles *find_tiles(str name) except NULL

@@ -1,5 +1,8 @@
 """Chooses among the instruction sets' tiles at run time."""
 
+from libc.stdint cimport uint32_t
+
+
 cdef extern from "isa/tiles.h":
     const Tiles *cism_avx512_vnni()
     const Tiles *cism_avx512()
@@ -14,6 +17,15 @@ RANKED[:] = [cism_avx512_vnni(), cism_avx512(), cism_avx_vnni(), cism_avx2(), ci
 
 def available():
     return [tiles.name.decode() for tiles in RANKED if tiles != NULL]
+
+
+def spin(str kernel, int rounds):
+    cdef const Tiles *tiles = find_tiles(kernel)
+    cdef uint32_t checksum = 0x01020305
+    cdef size_t products
+    with nogil:
+        products = tiles.spin(rounds, &checksum)
+    return products
 
 
 cdef const Tiles *find_tiles(str name) except NULL:

@@ -14,6 +14,12 @@ INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) {
     return sum;
 }
 
+enum { LANE_PRODUCTS = 2 };
+
+INLINE ints add_bare_products(ints sum, ints x) {
+    return (ints)((words)sum + (words)pair_shorts((shorts)sum, (shorts)x));
+}
+
 #define BOUNDED_TILES "madd_bounded.h"
 
 INLINE shorts add_products(shorts sum, int first, words nibbles, const int8_t *four) {

@@ -61,6 +61,10 @@ INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) {
     return vdotq_s32(vdotq_s32(sum, (int8x16_t)u ^ top, (int8x16_t)s), (int8x16_t)v ^ top, (int8x16_t)t);
 }
 
+enum { LANE_PRODUCTS = 4 };
+
+INLINE ints add_bare_products(ints sum, ints x) { return vdotq_s32(sum, (int8x16_t)sum, (int8x16_t)x); }
+
 /* Register r of a group's weights as signed bytes, which is what sdot takes. */
 INLINE int8x16_t signed_weights(int format, const uint8_t *codes, size_t plane_stride, int r) {
     codes += cism_code_offset(format, plane_stride, format == CISM_INT8 ? r : r % 4, 0);

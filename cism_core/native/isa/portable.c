@@ -55,6 +55,10 @@ INLINE ints add_fours(ints sum, words u, ints s) {
 
 INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) { return add_fours(add_fours(sum, u, s), v, t); }
 
+enum { LANE_PRODUCTS = 4 };
+
+INLINE ints add_bare_products(ints sum, ints x) { return add_fours(sum & 0xFFFFFF, (words)sum, x); }
+
 static void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
                            const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     (void)tokens;

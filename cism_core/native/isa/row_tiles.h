@@ -156,3 +156,17 @@ TILE uint32_t scan(const uint8_t *data, size_t bytes) {
     for (int i = 0; i < WIDTH; i++) result ^= seen[i];
     return result;
 }
+
+/* The instruction set defines add_bare_products: its fastest step that is exact for any two bytes, with
+ * LANE_PRODUCTS products in each lane. */
+TILE size_t spin(int rounds, uint32_t *checksum) {
+    enum { CHAINS = 12 }; /* enough to hide each step's latency, and few enough to stay in registers */
+    const ints factors = (ints)((words){0} + *checksum);
+    ints sums[CHAINS];
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = factors ^ i;
+    for (int round = 0; round < rounds; round++)
+        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = add_bare_products(sums[i], factors);
+    UNROLL for (int i = 0; i < CHAINS; i++)
+        for (int lane = 0; lane < WIDTH; lane++) *checksum ^= sums[i][lane];
+    return (size_t)rounds * CHAINS * WIDTH * LANE_PRODUCTS;
+}

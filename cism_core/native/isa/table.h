@@ -42,4 +42,5 @@ static const cism_tiles table = {
     .pack = pack,
     .unpack = unpack,
     .scan = scan,
+    .spin = spin,
 };

@@ -149,6 +149,8 @@ typedef struct {
     void (*pack)(const float *panels, const float *importance, int search, int bounded, const cism_unit *unit);
     void (*unpack)(const cism_unit *unit, float *panels);
     uint32_t (*scan)(const uint8_t *data, size_t bytes); /* reads as fast as it can; gives an xor of it */
+    /* Multiplies and adds 8-bit integers in registers, as fast as it can. Gives the count of products. */
+    size_t (*spin)(int rounds, uint32_t *checksum);
 } cism_tiles;
 
 /* Each gives NULL unless this build has the tiles and this CPU can run them. */

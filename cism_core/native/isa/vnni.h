@@ -4,6 +4,10 @@ enum { KV_ROWS = WIDTH == 8 ? 6 : 8 };
 
 INLINE ints add_eights(ints sum, words u, ints s, words v, ints t) { return dot_bytes(dot_bytes(sum, u, s), v, t); }
 
+enum { LANE_PRODUCTS = 4 };
+
+INLINE ints add_bare_products(ints sum, ints x) { return dot_bytes(sum, (words)sum, x); }
+
 INLINE void group_products(int tokens, int format, const uint8_t *codes, size_t plane_stride,
                            const cism_group *inputs, floats x[CODE_PARTS][CODE_TOKENS]) {
     ints dots[CODE_PARTS][CODE_TOKENS];
