@@ -12,7 +12,7 @@ from cism_core.text.json_input import check_structure, parse_json
 RAW_ARGUMENTS = "raw_arguments"  # the key that holds arguments which are not an object
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
 class _FunctionShape(msgspec.Struct):

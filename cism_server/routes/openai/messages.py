@@ -1,5 +1,6 @@
 """Chat messages and tools as clients send them, and as the library takes them."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -20,6 +21,12 @@ class ContentPart(msgspec.Struct):
     refusal: str | None = None
 
 
+Content = str | list[ContentPart] | None
+ToolResult = Content | dict[str, Any] | int | float | bool  # a client may forget to write it as text
+# PHP and Lua write an empty object as an empty array.
+Parameters = dict[str, Any] | Annotated[list[Any], msgspec.Meta(max_length=0)] | None
+
+
 class CalledFunction(msgspec.Struct):
     """The function and the arguments of an earlier call."""
 
@@ -38,7 +45,7 @@ class Message(msgspec.Struct):
     """One turn of a conversation."""
 
     role: Role
-    content: str | list[ContentPart] | None = None
+    content: ToolResult = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -54,8 +61,12 @@ class Function(msgspec.Struct, omit_defaults=True):
 
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Parameters = None
     strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.parameters == []:
+            self.parameters = {}
 
 
 class Tool(msgspec.Struct):
@@ -113,13 +124,23 @@ def template_variables(given: dict[str, Any] | None, effort: str | None, **field
 
 
 def plain_messages(messages: list[Message]) -> list[dict[str, Any]]:
-    """The messages as the library takes them. Here only an assistant's may lack `content`."""
+    """The messages as the library takes them. Only an assistant's or a tool's may lack `content`."""
     for index, message in enumerate(messages):
-        if message.content is None and message.role != "assistant":
+        if message.role == "tool":
+            message.content = result_content(message.content)
+        elif not isinstance(message.content, str | list) and (
+            message.content is not None or message.role != "assistant"
+        ):
             place = f"messages[{index}]"
-            raise ApiError("invalid_parameter", f"`{place}` needs `content`.", f"{place}.content")
+            problem = f"`{place}` needs `content`: a string, or a list of parts."
+            raise ApiError("invalid_parameter", problem, f"{place}.content")
     plain: list[dict[str, Any]] = msgspec.to_builtins(messages)
     return plain
+
+
+def result_content(result: ToolResult) -> Content:
+    """A tool's result as content. One that is not text is written as JSON."""
+    return result if isinstance(result, str | list | None) else json.dumps(result, ensure_ascii=False)
 
 
 def _function(tool: Tool, place: str) -> Function:

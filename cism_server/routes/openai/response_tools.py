@@ -13,6 +13,7 @@ from cism_server.routes.openai.lark_patterns import lark_pattern
 from cism_server.routes.openai.messages import (
     AllowedTools,
     Function,
+    Parameters,
     Tool,
     ToolMode,
     ToolSelection,
@@ -48,7 +49,7 @@ class SingleTool(msgspec.Struct, omit_defaults=True):
     type: str
     name: str | None = None
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Parameters = None
     strict: bool | None = None
     format: InputFormat | None = None
 
@@ -142,6 +143,8 @@ class Toolset:
         if tool.name is None:
             raise ApiError("invalid_parameter", "A tool in `tools` has no `name`.", "tools")
         name = flat_name(tool.name, namespace)
+        if tool.parameters == []:
+            tool.parameters = {}  # for the response, which repeats the tool
         description = _paragraphs(preface, tool.description) if preface else tool.description
         self.declared[name] = Declared(tool.name, namespace, custom=tool.type == "custom")
         if tool.type == "custom":

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
+from msgspec import UNSET, UnsetType
 
 from cism_core import content_text
 from cism_server.http.body import read_body, translate
@@ -19,7 +20,9 @@ from cism_server.routes.openai.messages import (
     Message,
     PastCall,
     ToolMode,
+    ToolResult,
     plain_messages,
+    result_content,
     template_variables,
 )
 from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter
@@ -38,8 +41,12 @@ from cism_server.serving.reply import Reply
 
 routes = web.RouteTableDef()
 
-_SEARCH = "web_search_call"  # in a history that began at OpenAI; it holds none of what was found
-_SEARCHES_SKIPPED = f"Input items of type `{_SEARCH}` were skipped."
+# What hosted tools leave in a history that began at OpenAI.
+_HOSTED_ITEMS = {
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+    *("mcp_list_tools", "mcp_call", "mcp_approval_request", "mcp_approval_response"),
+    *("local_shell_call", "local_shell_call_output", "tool_search_call", "tool_search_output"),
+}
 
 
 class InputItem(msgspec.Struct):
@@ -54,7 +61,7 @@ class InputItem(msgspec.Struct):
     namespace: str | None = None
     arguments: Any = None
     input: str | None = None  # of a custom tool
-    output: str | list[ContentPart] | None = None
+    output: ToolResult | UnsetType = UNSET
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -132,7 +139,8 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        warnings = [_SEARCHES_SKIPPED] if any(item.type == _SEARCH for item in items) else []
+        hosted = sorted(_HOSTED_ITEMS.intersection(item.type for item in items))
+        warnings = [f"Input items of type `{kind}` were skipped." for kind in hosted]
         return Conversation(
             plain_messages(self._messages(items)),
             self.params(logprobs=(self.top_logprobs or 0) if scored else None),
@@ -163,7 +171,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
     def _messages(self, items: list[InputItem]) -> list[Message]:
         messages = [Message("system", self.instructions)] if self.instructions else []
         for index, item in enumerate(items):
-            if item.type != _SEARCH:
+            if item.type not in _HOSTED_ITEMS:
                 _add_item(messages, item, f"input[{index}]")
         return messages
 
@@ -194,8 +202,9 @@ def _add_item(messages: list[Message], item: InputItem, place: str) -> None:
             add_call(name, item.arguments)
         case InputItem(type="custom_tool_call", name=str(name)):
             add_call(name, {CUSTOM_ARGUMENT: item.input or ""})
-        case InputItem(type="function_call_output" | "custom_tool_call_output") if item.output is not None:
-            messages.append(Message("tool", _text(item.output, f"{place}.output"), tool_call_id=item.call_id))
+        case InputItem(type="function_call_output" | "custom_tool_call_output") if item.output is not UNSET:
+            result = _text(result_content(item.output), f"{place}.output")
+            messages.append(Message("tool", result, tool_call_id=item.call_id))
         case InputItem(type="item_reference") | InputItem(type=None, id=str(), role=None, content=None):
             advice = "It stores nothing: set `store: false`, so that your client sends whole items."
             raise unsupported("input items of type 'item_reference'", place, advice)

@@ -19,12 +19,13 @@ def custom(syntax, definition):
     }
 
 
-async def test_a_hosted_tool_is_skipped_with_a_warning(client):
-    searched = [*HELLO, {"type": "web_search_call", "id": "ws_1", "status": "completed"}]
+@pytest.mark.parametrize("kind", ["web_search_call", "mcp_list_tools", "local_shell_call"])
+async def test_a_hosted_tool_is_skipped_with_a_warning(client, kind):
+    searched = [*HELLO, {"type": kind, "id": "ws_1", "status": "completed"}]
     plain = await client.post(RESPONSES, tools=[FUNCTION])
     reply = await client.post(RESPONSES, tools=[{"type": "web_search"}, FUNCTION], input=searched)
     assert reply["usage"]["input_tokens"] == plain["usage"]["input_tokens"]
-    assert [warning.split("`")[1] for warning in reply["cism_warnings"]] == ["web_search", "web_search_call"]
+    assert [warning.split("`")[1] for warning in reply["cism_warnings"]] == ["web_search", kind]
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "name": "clock"}])
@@ -85,3 +86,34 @@ def test_the_input_is_read_whole_however_its_json_is_spelt_and_cut():
         reader, size = InputReader(), generator.randint(1, 9)
         assert "".join(reader.feed(arguments[i : i + size]) for i in range(0, len(arguments), size)) == text
     assert InputReader().feed(r'{"input": "\ud83d\n\ude42"}') == "\ufffd\n\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("result", "text"), [(None, ""), ({"ü": [1]}, '{"ü": [1]}'), (0, "0"), (False, "false")]
+)
+async def test_a_result_that_is_not_text_is_read_as_its_json(client, result, text):
+    def chat(content):
+        return client.prompt_text(messages=[*HELLO, {"role": "tool", "content": content}])
+
+    async def tokens(output):
+        reply = await client.post(
+            RESPONSES, input=[*HELLO, {"type": "function_call_output", "output": output}]
+        )
+        return reply["usage"]["input_tokens"]
+
+    assert await chat(result) == await chat(text)
+    assert await tokens(result) == await tokens(text)
+    error = await client.refusal(CHAT, messages=[{"role": "user", "content": result}])
+    assert error["param"] == "messages[0].content"
+
+
+async def test_empty_parameters_may_be_written_as_an_array(client):
+    function = {"name": "f", "parameters": []}
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 100}
+    reply = await client.post(
+        RESPONSES, tools=[{"type": "function", **function}], max_output_tokens=100, **fields
+    )
+    choice = await client.choice(CHAT, tools=[{"function": function}], **fields)
+    assert (
+        reply["output"][0]["arguments"] == choice["message"]["tool_calls"][0]["function"]["arguments"] == "{}"
+    )
