@@ -1,5 +1,6 @@
 """Gives each step its drafts: a task's own guess, or else the better of prompt lookup and a draft model."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from cism_core.speculation.costs import StepCosts
 from cism_core.speculation.drafter import Drafter, Follower
 from cism_core.speculation.lookup import PromptLookup
 from cism_core.speculation.worth import best_bargain
+
+logger = logging.getLogger("cism")
 
 CATCH_UP_TOKENS = 64  # that a drafter which is behind may read in a step, beyond those that the step has
 DRAFTER_GAIN = 0.25  # the least share of a reply's time that a drafter is hoped to save
@@ -55,9 +58,14 @@ class Proposer:
         drafted: dict[int, Follower] = {}
         spent = 0.0
         if self._drafter and openings:
-            ready = self._ready_followers(self._drafter, openings, chances, rows)
-            spent = self._run_drafter(self._drafter, openings, ready, chances, rows)
-            drafted = {index: follower for index, follower in ready.items() if follower.draft}
+            try:
+                ready = self._ready_followers(self._drafter, openings, chances, rows)
+                spent = self._run_drafter(self._drafter, openings, ready, chances, rows)
+            except Exception:  # no reply needs a draft, so none should fail for one
+                logger.exception("The draft model failed, and is no longer used")
+                self._drafter = None
+            else:
+                drafted = {index: follower for index, follower in ready.items() if follower.draft}
         for index, follower in drafted.items():
             chances[index] = follower.chances
 

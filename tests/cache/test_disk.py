@@ -1,6 +1,7 @@
 """The prompt cache on disk, through real engines and real files."""
 
 import errno
+import functools
 import os
 import random
 import shutil
@@ -60,17 +61,18 @@ def test_a_hit_needs_all_that_decides_the_bits_to_be_equal(ask):
     ask()
     salted = msgspec.structs.replace(PARAMS, cache_salt="a")
     others = [{"params": salted}, {"precision": "fp32"}, {"act_precision": "fp32"}, {"name": "llama-yarn"}]
-    others += [{"prompt": [1, *PROMPT[1:]]}, {"name": "llama-linear"}]
+    others += [{"prompt": [1, *PROMPT[1:]]}, {"name": "llama-linear"}, {"kv_precision": "int8"}]
     assert [ask(**other)[1] for other in others] == [0] * len(others)
     assert [ask(**same)[1] for same in ({"params": salted}, {"kernel": "portable"}, {"max_batch": 1})] == [
         192
     ] * 3
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize(("name", "kv"), [("llama", "int8"), ("gemma3", "fp16"), ("gemma3", "int8")])
 def test_a_mixed_crowd_gives_the_same_bits_from_disk_under_pressure_with_a_drafter(
-    load, tiny_model, folder, name
+    load, tiny_model, folder, name, kv
 ):
+    load = functools.partial(load, kv_precision=kv)
     plain = load(name, prefix_cache=False, max_batch=1)
     requests = mixed_requests(plain, 0)
     alone = [bits(output) for request in requests for output in plain.complete([request])]

@@ -84,6 +84,14 @@ def test_it_drafts_only_while_that_pays(drafted, monkeypatch, drafter_seconds, d
     assert (drafter_of(engine)._cache.pool.cached > 0) == drafts  # it did not even read the prompt
 
 
+def test_a_drafter_that_fails_costs_no_request_anything(load, drafted, caplog):
+    engine = drafted()
+    drafter_of(engine)._model.close()
+    output = engine.generate(PREFIX, 20, spec_k=3, ignore_eos=True)
+    assert output.token_ids == load().generate(PREFIX, 20, ignore_eos=True).token_ids
+    assert caplog.text.count("The draft model failed") == 1
+
+
 def test_confidence_learns_what_a_probability_is_worth():
     rng, confidence = random.Random(0), Confidence()
     for _ in range(3000):
