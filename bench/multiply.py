@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cism_core.native.kernels import spin
 
-_ROUNDS = 10_000_000  # some tens of milliseconds
+_ROUNDS = 80_000_000  # a fifth of a second: threads that have just woken may share a core for a while
 
 
 def multiply_rate(kernel: str, threads: int) -> float:
