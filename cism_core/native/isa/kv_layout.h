@@ -51,7 +51,7 @@ typedef struct {
     int start; /* the first run's first position */
     int runs;
     const char *const *blocks;   /* one head's share of each */
-    const char *const *upcoming; /* the same for the next call, to prefetch meanwhile */
+    const char *const *upcoming; /* a whole span of them, whose first runs the next call reads: to prefetch */
     int upcoming_runs;
     float *scratch;              /* (rows, CISM_SPAN) */
     float *out;                  /* each row's softmax, as `merge_softmax` takes it */

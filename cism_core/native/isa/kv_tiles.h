@@ -25,25 +25,33 @@ typedef struct { /* a row's softmax weights, times their values' scales */
 
 typedef uint64_t lane_pairs __attribute__((vector_size(4 * WIDTH)));
 
-typedef struct { /* spreads the prefetching of the upcoming blocks over the whole of a call */
+/* Spreads the prefetching of the upcoming blocks evenly over a call. A burst takes the same line of several
+ * blocks, since memory serves a few streams faster than one. Lines stop at the second level of cache. */
+enum { STREAMS = 8 };
+
+typedef struct {
     const char *const *blocks;
-    int count;
-    size_t done, size, step; /* bytes of each block */
+    size_t done, size; /* bytes of each of the next STREAMS blocks */
+    int bursts, steps; /* in all */
+    int credit;        /* a step earns `bursts`, and a burst costs `steps` */
 } prefetcher;
 
 INLINE prefetcher start_prefetching(const cism_span *span) {
-    const size_t tiles = (span->rows + KV_ROWS - 1) / KV_ROWS, size = cism_head_bytes(span->width);
-    const size_t steps = span->runs * (tiles * RUN_BLOCKS + span->rows + span->width / CISM_LANES);
-    const size_t lines = (size / 64 + steps - 1) / steps;
-    return (prefetcher){span->upcoming, span->upcoming_runs * RUN_BLOCKS, 0, size, 64 * lines};
+    const int tiles = (span->rows + KV_ROWS - 1) / KV_ROWS, size = cism_head_bytes(span->width);
+    const int steps = span->runs * (tiles * RUN_BLOCKS + span->rows + span->width / CISM_LANES);
+    const int bursts = (span->upcoming_runs * RUN_BLOCKS + STREAMS - 1) / STREAMS * (size / 64);
+    return (prefetcher){span->upcoming, 0, size, bursts, steps, 0};
 }
 
-/* Takes the same lines of every block: memory serves many streams faster than one. */
 INLINE void prefetch_step(prefetcher *ahead) {
-    const size_t end = ahead->done + ahead->step;
-    for (; ahead->done < end && ahead->done < ahead->size; ahead->done += 64)
-        for (int block = 0; block < ahead->count; block += RUN_BLOCKS)
-            UNROLL for (int b = 0; b < RUN_BLOCKS; b++) prefetch(ahead->blocks[block + b] + ahead->done);
+    for (ahead->credit += ahead->bursts; ahead->credit >= ahead->steps; ahead->credit -= ahead->steps) {
+        UNROLL for (int b = 0; b < STREAMS; b++) __builtin_prefetch(ahead->blocks[b] + ahead->done, 0, 2);
+        ahead->done += 64;
+        if (ahead->done == ahead->size) {
+            ahead->blocks += STREAMS;
+            ahead->done = 0;
+        }
+    }
 }
 
 INLINE const cism_query *query_at(const cism_span *span, int row) {
