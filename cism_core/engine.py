@@ -168,7 +168,7 @@ class Engine:
 
     def stats(self) -> Stats:
         """The batch and the cache now, and totals since the engine was loaded or configured."""
-        return self._core.stats()
+        return msgspec.structs.replace(self._core.stats(), grammar_bytes=self._compiler.cached_bytes)
 
     def files_changed(self) -> bool:
         """Whether the model's files have changed on disk since they were loaded. It reads none of them."""

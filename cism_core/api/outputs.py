@@ -65,3 +65,4 @@ class Stats(msgspec.Struct, frozen=True):
     spec_accepted: int
     tokens_per_second: float
     disk_hits: int = 0  # tokens that were read from the prompt cache on disk
+    grammar_bytes: int = 0  # in the cache of compiled grammars: an estimate, on the high side

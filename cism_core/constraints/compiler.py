@@ -62,6 +62,11 @@ class Compiler:
             raise SchemaError(outcome.message, outcome.param)
         return outcome
 
+    @property
+    def cached_bytes(self) -> int:
+        """What the cached grammars are reckoned to take."""
+        return int(_bytes_in(self._cache))
+
     def clear(self) -> None:
         """Frees all that it holds."""
         with self._lock:

@@ -166,3 +166,13 @@ def test_the_trial_process_is_small_serves_a_fork_and_ends_with_its_parent(tiny_
     *words, pid = result.stdout.split()
     assert words == ["child", "parent", "False"], result.stderr
     wait_for(lambda: not Path(f"/proc/{pid}/exe").exists())
+
+
+def test_stats_count_each_cached_grammar_once(load):
+    engine = load()
+    sizes = [engine.stats().grammar_bytes]
+    for pattern in ("a{1,9}", "b{1,9}", "b{1,9}"):
+        engine.prepare("x", SamplingParams(structure=Regex(pattern)))
+        sizes.append(engine.stats().grammar_bytes)
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert sizes[3] - sizes[2] < (sizes[2] - sizes[1]) / 2  # use adds a little
