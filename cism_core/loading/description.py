@@ -14,13 +14,10 @@ from cism_core.loading.config import (
     unimplemented_options,
     unsupported,
 )
-from cism_core.loading.encoder_families import ENCODER_FAMILIES
-from cism_core.loading.families import DECODER_FAMILIES, Family
+from cism_core.loading.families import FAMILIES, Family
 from cism_core.loading.files import convert, read_json
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.layers import Activation, Attention, Layer, Mlp, TwoWayAttention
-
-FAMILIES = DECODER_FAMILIES | ENCODER_FAMILIES
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

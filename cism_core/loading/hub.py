@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
-from cism_core.loading.encoder_families import ENCODER_FAMILIES
+from cism_core.loading.families import ENCODER_FAMILIES
 from cism_core.loading.files import read_json, read_text
 from cism_core.loading.folder import REQUIRED_FILES, SENTENCE_FILES, TEMPLATE_FILES
 from cism_core.loading.pooling import module_files

@@ -5,8 +5,7 @@ import pytest
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.checkpoint import open_checkpoint
-from cism_core.loading.description import FAMILIES
-from cism_core.loading.families import Family
+from cism_core.loading.families import FAMILIES, Family
 from tests import reference, tiny
 from tests.tiny import pooling
 from tests.tiny.weights import encode_safetensors, make_tensors

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cism_core.loading.config import Config, unsupported
-from cism_core.loading.families import Classifier, Family, Positioning, layer_windows
+from cism_core.loading.families.family import Classifier, Family, Positioning, layer_windows
 from cism_core.loading.files import convert
 from cism_core.loading.rope import build_rope
 
