@@ -7,9 +7,19 @@ import msgspec
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.folder import USE_THE_ORIGINAL
+from cism_core.spec.layers import Activation
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 class Config(msgspec.Struct, kw_only=True):
@@ -65,6 +75,13 @@ class Config(msgspec.Struct, kw_only=True):
         """The channels in each head."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def activation(self) -> Activation:
+        """What `hidden_act` names. Raises `ModelError` if that is not implemented."""
+        if self.hidden_act not in _ACTIVATIONS:
+            raise unsupported("the activation", self.hidden_act, ", ".join(_ACTIVATIONS))
+        return _ACTIVATIONS[self.hidden_act]
+
 
 # What transformers reads of any model's config.
 COMMON_FIELDS = frozenset(
@@ -91,20 +108,22 @@ _NEUTRAL: dict[str, object] = {
     "scale_attn_weights": True,
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-_RECURRENT = ("mamba", "surjo", "fwkv", "rwkv", "recurrent", "linear_attention")
+
+
+def refuse_unknown(stated: dict[str, Any]) -> None:
+    """Refuses a model of no known family, where there is more to say than that it is unknown."""
+    if "surjo" in str(stated.get("model_type")).lower():
+        raise ModelError(
+            "Surjo has no public definition that its layers could be written from and checked against; "
+            "choose another recurrent model, such as LFM2, Qwen3.5 or Granite 4 H"
+        )
+    refuse_unsupported(stated)
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
     """Refuses what the forward pass would otherwise get wrong, among the fields that a model reads."""
     if fields.get("quantization_config") or fields.get("quantization"):
         raise ModelError(f"it is already quantised; {USE_THE_ORIGINAL}")
-    kinds = f"{fields.get('model_type')} {fields.get('layer_types')} {fields.get('layers_block_type')}"
-    for kind in _RECURRENT:
-        if kind in kinds.lower():
-            raise ModelError(
-                f"it has recurrent layers ({kind}), which CISM does not run; choose a model with "
-                "attention layers only"
-            )
     if any(fields.get(name) for name in _EXPERT_COUNTS):
         raise ModelError("it is a mixture of experts, which CISM does not run; choose a dense model")
     if options := unimplemented_options(fields):

@@ -10,23 +10,15 @@ from cism_core.loading import rope
 from cism_core.loading.config import (
     COMMON_FIELDS,
     Config,
+    refuse_unknown,
     refuse_unsupported,
     unimplemented_options,
-    unsupported,
 )
 from cism_core.loading.families import FAMILIES, Family
 from cism_core.loading.files import convert, read_json
 from cism_core.spec.architecture import Architecture
-from cism_core.spec.layers import Activation, Attention, Layer, Mlp, TwoWayAttention
+from cism_core.spec.layers import Attention, Layer, Mlp, TwoWayAttention
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
 # Config flags, and the parts to which each gives a bias.
 _BIASED_PARTS = {
     "attention_bias": ("query", "key", "value", "output"),
@@ -53,9 +45,11 @@ def describe(folder: Path, stored: Collection[str] = ()) -> Description:
     model_type = stated.get("model_type")
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
     if isinstance(stated.get("text_config"), dict) and (family is None or "text_config" in family.reads):
+        tied = stated.get("tie_word_embeddings") and "lm_head.weight" not in stored  # either half may say so
         stated = stated | stated["text_config"] | {"model_type": model_type}
+        stated |= {"tie_word_embeddings": True} if tied else {}
     if family is None:
-        refuse_unsupported(stated)  # for a more telling reason, if there is one
+        refuse_unknown(stated)  # for a more telling reason, if there is one
         raise ModelError(f"its model_type is {model_type!r}; choose one of {', '.join(sorted(FAMILIES))}")
     stated = {new: stated[old] for old, new in family.old_names.items() if stated.get(old)} | stated
     read = COMMON_FIELDS | family.reads | family.renames.keys() | _flags_with_biases(family, stored)
@@ -68,7 +62,7 @@ def describe(folder: Path, stored: Collection[str] = ()) -> Description:
     config = convert(fields, Config, "config.json")
 
     layers = _layers(config, family)
-    notices = []
+    notices = [family.notice] if family.notice else []
     settings = rope.read_settings(config, (config.rope_parameters or {}).get("full_attention"))
     context = rope.context_length(config, settings) - family.first_position(config)
     if context < 1:
@@ -100,12 +94,13 @@ def describe(folder: Path, stored: Collection[str] = ()) -> Description:
         has_head=not config.use_bidirectional_attention,
     )
     architecture = msgspec.structs.replace(architecture, **family.scales(config))
+    for change in family.changes:
+        architecture = change(architecture, config, stated)
     return Description(config, family, architecture, tuple(notices))
 
 
 def _layers(config: Config, family: Family) -> tuple[Layer, ...]:
-    if config.hidden_act not in _ACTIVATIONS:
-        raise unsupported("the activation", config.hidden_act, ", ".join(_ACTIVATIONS))
+    activation = config.activation
     kv_heads = config.num_key_value_heads or config.num_attention_heads
     if config.num_attention_heads % kv_heads:
         raise ModelError("num_attention_heads in config.json must be a multiple of num_key_value_heads")
@@ -123,7 +118,7 @@ def _layers(config: Config, family: Family) -> tuple[Layer, ...]:
     )
     mlp = Mlp(
         size=config.intermediate_size or 4 * config.hidden_size,
-        activation=_ACTIVATIONS[config.hidden_act],
+        activation=activation,
         gated="gate" in family.tensors,
         branch_norm="down_norm" in family.tensors,
         norm_stays=post_norm,

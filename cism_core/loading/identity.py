@@ -2,16 +2,33 @@
 
 Packed files and fingerprints are keyed by this text, so it is frozen: the words in it are a format, and no
 longer the names of classes. A setting that is added later appears only where it differs from its default.
+Those, and later kinds of layer, are spelled with their names in `spec/`, which therefore must not change.
 """
 
 import hashlib
 import re
 from pathlib import Path
 
+import msgspec
+
 from cism_core.spec.architecture import Architecture
-from cism_core.spec.layers import Layer, TwoWayAttention
+from cism_core.spec.layers import Attention, Layer, Mlp, TwoWayAttention
 
 FileVersion = str | tuple[str, int, int] | None
+
+# The fields that the first format spells in words of its own, or that the names of the tensors tell.
+_SPELLED: dict[type, set[str]] = {
+    Architecture: {
+        *("model_type", "vocab_size", "max_context", "hidden_size", "layers", "norm", "norm_eps", "biases"),
+        *("learned_positions", "has_head", "tied_head", "embedding_scale", "residual_scale", "logit_scale"),
+    },
+    Attention: {
+        *("heads", "kv_heads", "head_size", "scale", "rope", "window", "head_norms", "branch_norm"),
+        "norm_stays",
+    },
+    Mlp: {"size", "activation", "gated", "branch_norm", "norm_stays"},
+}
+_SPELLED[TwoWayAttention] = _SPELLED[Attention]
 
 
 def checkpoint_identity(architecture: Architecture, versions: list[FileVersion]) -> str:
@@ -23,25 +40,49 @@ def checkpoint_identity(architecture: Architecture, versions: list[FileVersion])
 
 def spell_architecture(model: Architecture) -> str:
     """The settings that the names of the tensors do not tell."""
-    layers = ", ".join(map(_spell_layer, model.layers)) + ("," if len(model.layers) == 1 else "")
+    layers = ", ".join(_spell_layer(layer, model) for layer in model.layers) + (
+        "," if len(model.layers) == 1 else ""
+    )
     return (
         f"Architecture(model_type={model.model_type!r}, vocab_size={model.vocab_size}, "
         f"max_context={model.max_context}, hidden_size={model.hidden_size}, mlp_size={model.mlp_size}, "
         f"heads={model.heads}, kv_heads={model.kv_heads}, head_size={model.head_size}, layers=({layers}), "
         f"norm={model.norm!r}, norm_eps={model.norm_eps!r}, activation={model.activation!r}, "
         f"attention_scale={model.attention_scale!r}, embedding_scale={model.embedding_scale!r}, "
-        f"residual_scale={model.residual_scale!r}, logit_scale={model.logit_scale!r})"
-        + _spell_later(first_position=model.first_position, token_types=model.token_types)
+        f"residual_scale={model.residual_scale!r}, logit_scale={model.logit_scale!r})" + _spell_rest(model)
     )
 
 
-def _spell_layer(layer: Layer) -> str:
+def _spell_layer(layer: Layer, model: Architecture) -> str:
+    mixer, feed_forward = layer.mixer, layer.feed_forward
     rope = layer.rope and f"Rope(frequencies={layer.rope.frequencies!r}, magnitude={layer.rope.magnitude!r})"
-    return f"Layer(rope={rope}, window={layer.window})" + _spell_later(
-        two_way=isinstance(layer.mixer, TwoWayAttention),
-        mixer_norm_stays=layer.mixer.norm_stays,
-        feed_forward_norm_stays=layer.feed_forward.norm_stays,
+    text = f"Layer(rope={rope}, window={layer.window})" + _spell_later(
+        two_way=isinstance(mixer, TwoWayAttention),
+        mixer_norm_stays=mixer.norm_stays,
+        feed_forward_norm_stays=feed_forward.norm_stays,
     )
+    # The first format gives these once, for all layers.
+    if isinstance(mixer, Attention):
+        heads = (mixer.heads, mixer.kv_heads, mixer.head_size, mixer.scale)
+        if heads != (model.heads, model.kv_heads, model.head_size, model.attention_scale):
+            text += f" heads={heads!r}"
+    if isinstance(feed_forward, Mlp):
+        mlp = (feed_forward.size, feed_forward.activation)
+        if mlp != (model.mlp_size, model.activation):
+            text += f" mlp={mlp!r}"
+    return text + _spell_rest(mixer) + _spell_rest(feed_forward)
+
+
+def _spell_rest(part: msgspec.Struct) -> str:
+    """A kind that the first format lacked, and any such settings that are not at their defaults."""
+    spelled, values = _SPELLED.get(type(part), set()), msgspec.structs.asdict(part)
+    text = "" if spelled else f" {type(part).__name__}"
+    for field in msgspec.structs.fields(part):
+        value = values[field.name]
+        if field.name not in spelled and value != field.default:
+            spelling = f"({_spell_rest(value)})" if isinstance(value, msgspec.Struct) else repr(value)
+            text += f" {field.name}={spelling}"
+    return text
 
 
 def _spell_later(**settings: int) -> str:

@@ -12,6 +12,9 @@ from cism_core.loading.config import Config, Positive, Size, unsupported
 from cism_core.loading.files import convert
 from cism_core.spec.layers import Rope
 
+# The families that can rotate only the first channels of a head. The others' plain rope turns all of it.
+_PARTLY_ROTATED = ("phi3", "qwen3_5", "qwen3_5_text")
+
 
 class RopeSettings(msgspec.Struct, kw_only=True):
     """A config's rotary section, under transformers' names."""
@@ -56,20 +59,23 @@ def read_settings(config: Config, stated: dict[str, Any] | None = None) -> RopeS
     }
     if config.original_max_position_embeddings and kind in ("llama3", "yarn", "longrope"):
         fields["original_max_position_embeddings"] = config.original_max_position_embeddings
-    if kind == "default" and config.model_type != "phi3":  # their plain rope turns the whole head regardless
+    may_be_partial = config.model_type in _PARTLY_ROTATED or kind == "proportional"
+    if kind == "default" and not may_be_partial:
         fields["partial_rotary_factor"] = 1.0
     settings = convert(fields, RopeSettings, "the rope section of config.json")
-    if "factor" not in stated:
+    if "factor" not in stated and kind != "proportional":
         settings.factor = config.max_position_embeddings / settings.original_max_position_embeddings
-    if settings.partial_rotary_factor != 1 and config.model_type != "phi3":
-        raise unsupported("partial_rotary_factor", settings.partial_rotary_factor, "it for phi3 alone")
+    if settings.partial_rotary_factor != 1 and not may_be_partial:
+        known = f"it for {', '.join(_PARTLY_ROTATED)} and proportional rope"
+        raise unsupported("partial_rotary_factor", settings.partial_rotary_factor, known)
     return settings
 
 
 def build_rope(config: Config, stated: dict[str, Any] | None = None) -> Rope:
     """The rotation that `read_settings` describes."""
     settings = read_settings(config, stated)
-    width = int(config.head_size * settings.partial_rotary_factor)
+    share = 1.0 if settings.rope_type == "proportional" else settings.partial_rotary_factor
+    width = int(config.head_size * share)
     if width == 0 or width % 2:
         raise ModelError(f"config.json gives a rotary width of {width}, which must be even and positive")
     plain = [settings.rope_theta ** (-channel / width) for channel in range(0, width, 2)]
@@ -97,6 +103,12 @@ def _unscaled(frequencies: list[float], _: RopeSettings) -> _ScaledRope:
 
 def _linear(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
     return [value / settings.factor for value in frequencies], 1.0
+
+
+def _proportional(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
+    """The frequencies of the whole head, of which the slowest stand still."""
+    turning = int(settings.partial_rotary_factor * len(frequencies))
+    return [value / settings.factor if n < turning else 0.0 for n, value in enumerate(frequencies)], 1.0
 
 
 def _slowed(frequency: float, factor: float, share: float) -> float:
@@ -144,6 +156,7 @@ def _longrope(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
 _SCALINGS: dict[str, Callable[[list[float], RopeSettings], _ScaledRope]] = {
     "default": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "dynamic": _unscaled,  # these two are as they stand within the original context

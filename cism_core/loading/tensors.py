@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.description import Description
+from cism_core.loading.families import Family
 from cism_core.loading.folder import USE_THE_ORIGINAL
 from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor
 from cism_core.spec.tensors import Tensor, Tensors, TensorSpec
@@ -32,8 +33,11 @@ class _StoredPart(msgspec.Struct, frozen=True):
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         start, stop, _ = slice(start, stop).indices(self.shape[0])
-        read = self.stored.columns if self.transposed else self.stored.rows
-        values = read(self.first_row + start, self.first_row + stop)
+        if len(self.shape) < len(self.stored.shape):  # parameters are a flat list, however they are stored
+            values = self.stored.rows(0, self.stored.shape[0]).reshape(-1)[start:stop]
+        else:
+            read = self.stored.columns if self.transposed else self.stored.rows
+            values = read(self.first_row + start, self.first_row + stop)
         if not np.isfinite(values).all():
             raise ModelError(
                 f"{self.stored.name} in {self.stored.path.name} holds NaN or infinity; "
@@ -96,7 +100,8 @@ def balance_head(tensors: Tensors) -> Tensors:
 def random_tensors(description: Description) -> Tensors:
     """Seeded noise in the shapes that the config calls for."""
     tied = description.config.tie_word_embeddings
-    specs = [spec for parts in _layout(description).values() for spec in parts]
+    _layout(description)  # which checks the family
+    specs = description.architecture.tensors().values()
     return {spec.name: _Random(spec) for spec in specs if not (tied and spec.role == "head")}
 
 
@@ -112,7 +117,7 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
     """Checks that the files hold just the tensors that the config calls for, in their shapes."""
     family, layout = description.family, _layout(description)
     found = {
-        name: tensor
+        _without_aliases(name, family): tensor
         for name, tensor in stored.items()
         if not _UNUSED.search(name) and not (family.unused and re.search(family.unused, name))
     }
@@ -140,7 +145,8 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
         transposed = family.transposed and parts[0].role == "projection"
         stacked = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         expected = stacked[::-1] if transposed else stacked
-        if tensor.shape != expected:
+        flat = parts[0].role == "parameter" and tensor.shape
+        if ((math.prod(tensor.shape),) if flat else tensor.shape) != expected:
             raise ModelError(
                 f"{tensor.name} has shape {tensor.shape} where config.json implies {expected}; "
                 "check that they belong together"
@@ -155,17 +161,26 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
             f"its weights hold {min(found)!r}, which config.json does not account for; "
             "check that they belong together, and that it is a plain text-generation model"
         )
+    if isinstance(widening := tensors.get("widening"), _StoredPart):
+        tensors["narrowing"] = msgspec.structs.replace(widening, shape=widening.shape[::-1], transposed=True)
     return tensors
+
+
+def _without_aliases(name: str, family: Family) -> str:
+    for alias, piece in family.aliases.items():
+        name = name.replace(alias, piece)
+    return name
 
 
 def _layout(description: Description) -> dict[str, list[TensorSpec]]:
     """For each tensor that the files should hold, the parts that are stacked in it."""
     family, model = description.family, description.architecture
-    patterns = family.tensors
+    patterns = {**family.tensors, **family.optional_tensors}
     by_part = defaultdict(list)
     for spec in model.tensors().values():
         by_part[spec.part].append(spec)
-    if unread := patterns.keys() - by_part.keys() - {"head"}:
+    by_part.pop("narrowing", None)  # the transpose of another
+    if unread := family.tensors.keys() - family.optional_tensors.keys() - by_part.keys() - {"head"}:
         raise ModelError(
             f"the family {model.model_type} names a tensor for {min(unread)!r}, which no layer reads"
         )
@@ -175,12 +190,12 @@ def _layout(description: Description) -> dict[str, list[TensorSpec]]:
     layout = defaultdict(list)
     for part, pattern in patterns.items():
         for spec in by_part[part]:
-            suffix = "bias" if spec.role == "bias" else "weight"
+            suffix = "" if part in family.bare else ".bias" if spec.role == "bias" else ".weight"
             previous = (len(model.layers) if spec.layer is None else spec.layer) - 1
             name = pattern.format(spec.layer, previous=previous)
             if (spec.layer, part) == (0, "attention_norm"):
                 name = family.first_norm or name
-            layout[f"{name}.{suffix}"].append(spec)
+            layout[name + suffix].append(spec)
     return dict(layout)
 
 

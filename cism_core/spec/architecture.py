@@ -6,7 +6,16 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from cism_core.spec.layers import Activation, KvShape, Layer, Sublayer, TwoWayAttention
+from cism_core.spec.layers import (
+    Activation,
+    Attention,
+    KvShape,
+    Layer,
+    Mlp,
+    StateShape,
+    Sublayer,
+    TwoWayAttention,
+)
 from cism_core.spec.tensors import TensorSpec
 
 
@@ -29,6 +38,9 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each branch as it is added to the stream
     logit_scale: float = 1.0  # multiplies the logits
+    # If not 0, the embedding and the head have this many columns. One matrix widens an embedding to the
+    # stream, and its transpose narrows the stream for the head.
+    embedding_size: int = 0
 
     def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
         """Each mixer and feed-forward in the order that they run, with the number of its layer."""
@@ -38,12 +50,19 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
 
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by name, in the order of use; the embeddings, which give only rows, come last."""
-        weights = [
+        weights = []
+        if self.embedding_size:
+            shape = (self.hidden_size, self.embedding_size)
+            weights.append(TensorSpec("widening", shape, "projection", sensitivity="everywhere"))
+        weights += [
             replace(spec, layer=number, site=spec.site and f"{number}.{spec.site}")
             for number, sublayer in self.sublayers()
             for spec in sublayer.tensors(self.hidden_size)
         ]
         weights.append(TensorSpec("final_norm", (self.hidden_size,), "norm"))
+        if self.embedding_size:
+            shape = (self.embedding_size, self.hidden_size)
+            weights.append(TensorSpec("narrowing", shape, "projection", sensitivity="everywhere"))
         if self.has_head:
             weights.append(self.head)
         if not self.tied_head:
@@ -66,7 +85,9 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     def head(self) -> TensorSpec:
         """The matrix that gives the logits."""
         part = "embedding" if self.tied_head else "head"
-        return TensorSpec(part, (self.vocab_size, self.hidden_size), "head", "head_input")
+        return TensorSpec(
+            part, (self.vocab_size, self.embedding_size or self.hidden_size), "head", "head_input"
+        )
 
     @property
     def is_encoder(self) -> bool:
@@ -78,6 +99,11 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         """What the layers keep of a sequence, in their order. An encoder's all take turns in one."""
         caches = [sublayer.cache for _, sublayer in self.sublayers() if sublayer.cache]
         return caches[:1] if self.is_encoder else caches
+
+    @property
+    def states(self) -> list[StateShape]:
+        """What the recurrent layers keep of a sequence, in their order."""
+        return [state for _, sublayer in self.sublayers() for state in sublayer.states]
 
     @property
     def multiplications_per_token(self) -> int:
@@ -92,31 +118,42 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     # A summary for people. Code that runs a model asks each layer.
 
     @property
+    def _attention(self) -> Attention:
+        """The first layer's that has it. A model without any has no heads."""
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
+        return next(mixers, Attention(heads=0, kv_heads=0, head_size=0, scale=0.0))
+
+    @property
+    def _mlp(self) -> Mlp:
+        feed_forwards = (layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Mlp))
+        return next(feed_forwards, Mlp(size=0))
+
+    @property
     def heads(self) -> int:
-        """The first layer's query heads."""
-        return self.layers[0].mixer.heads
+        """The first attention's query heads."""
+        return self._attention.heads
 
     @property
     def kv_heads(self) -> int:
-        """The first layer's heads of keys and values."""
-        return self.layers[0].mixer.kv_heads
+        """The first attention's heads of keys and values."""
+        return self._attention.kv_heads
 
     @property
     def head_size(self) -> int:
-        """The channels in each of the first layer's heads."""
-        return self.layers[0].mixer.head_size
+        """The channels in each of the first attention's heads."""
+        return self._attention.head_size
 
     @property
     def attention_scale(self) -> float:
-        """What multiplies query . key in the first layer."""
-        return self.layers[0].mixer.scale
+        """What multiplies query . key in the first attention."""
+        return self._attention.scale
 
     @property
     def mlp_size(self) -> int:
-        """The inner width of the first layer's MLP."""
-        return self.layers[0].feed_forward.size
+        """The inner width of the first dense MLP."""
+        return self._mlp.size
 
     @property
     def activation(self) -> Activation:
-        """The activation of the first layer's MLP."""
-        return self.layers[0].feed_forward.activation
+        """The activation of the first dense MLP."""
+        return self._mlp.activation

@@ -17,7 +17,7 @@ class CacheGroup(msgspec.Struct, frozen=True):
 def cache_groups(architecture: Architecture) -> list[CacheGroup]:
     """The fewest groups that have equally many layers, so that a block which one frees suits any other.
 
-    A model whose layers all have the same window, or none, has one group.
+    A model whose layers all have the same window, or none, has one group. One without attention has none.
     """
     by_window: dict[int | None, list[int]] = {}
     for index, cache in enumerate(architecture.caches):

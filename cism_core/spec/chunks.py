@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the process that tries grammars imports this module, and mu
 BLOCK_SIZE = 16  # tokens in a KV block
 NO_BLOCK = -1  # in a block table, where a block has left the window
 MAX_TOP_LOGPROBS = 20
+MAX_UNSAVED_TOKENS = 255  # in a chunk, after its last `StateSave`
 
 
 class Sampler(msgspec.Struct, frozen=True):
@@ -49,12 +50,23 @@ class Readout(msgspec.Struct):
     hidden: NDArray[np.float32] | None = None  # if given, filled with the last norm's output: no logits then
 
 
+class StateSave(msgspec.Struct, frozen=True):
+    """Asks for the recurrent layers' state after `position` tokens to be written to `blocks`."""
+
+    position: int
+    blocks: array[int]  # typecode "i": `Model.state_blocks` of them, in any order
+
+
 class Chunk(msgspec.Struct):
     """One sequence's share of a step: compute `tokens[start:end]`, and cache their keys and values.
 
     Every layer stores the whole step's keys and values before it attends, so a chunk may read
     blocks that another chunk of the same step fills. Two chunks must not fill the same block.
     An encoder's chunk is its whole sequence.
+
+    A model with recurrent layers reads `state`, and writes `saves`: at least one, in rising order, each after
+    `start` and no later than `end`. Only the last may have the blocks of `state`, and no other chunk of the
+    step may use those of a save. The tokens after the last are drafts, for `Model.keep_drafts`.
     """
 
     tokens: array[int]  # typecode "i": the sequence from its first token, drafts included
@@ -64,6 +76,8 @@ class Chunk(msgspec.Struct):
     readouts: Sequence[Readout] = ()
     sampler: Sampler = Sampler()
     second_text: int | None = None  # in a pair, the position from which tokens are of the second type
+    state: array[int] | None = None  # the blocks of the state after `start` tokens; None if that is 0
+    saves: Sequence[StateSave] = ()
 
 
 class Reading(msgspec.Struct):

@@ -30,11 +30,19 @@ class KvShape(msgspec.Struct, frozen=True):
     window: int | None  # only this many of the latest positions are read again
 
 
+class StateShape(msgspec.Struct, frozen=True):
+    """A matrix of floats that a layer keeps of a whole sequence. Each channel advances by itself."""
+
+    rows: int
+    channels: int
+
+
 class Sublayer(msgspec.Struct, frozen=True, kw_only=True):
     """A mixer or a feed-forward. It reads the normed residual stream, and adds a branch to it."""
 
     branch_norm: bool = False  # the branch is normed before it is added
     norm_stays: bool = False  # what it reads replaces the stream, so its norm acts as a post-norm
+    norm_follows: bool = False  # it reads the stream as it is, and norms it once the branch has been added
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         """Its tensors in their order of use, without their biases."""
@@ -42,8 +50,13 @@ class Sublayer(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def cache(self) -> KvShape | None:
-        """What it keeps of a sequence from one step to the next."""
+        """What it keeps of each token from one step to the next."""
         return None
+
+    @property
+    def states(self) -> tuple[StateShape, ...]:
+        """What it keeps of a sequence that does not grow with its length."""
+        return ()
 
     def multiplications_per_token(self, hidden_size: int) -> int:
         """What a token costs at position 0."""
@@ -65,14 +78,21 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     rope: Rope | None = None
     window: int | None = None  # a query sees this many positions, its own included
     head_norms: bool = False  # each head's query and key are normed, before the rotation
+    # A sigmoid scales what was attended to: one for each head, or one for each channel. Those of the channels
+    # come from the query matrix, in which each head's rows are followed by as many for its gates.
+    gates: Literal["none", "heads", "channels"] = "none"
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         """Its tensors in their order of use, without their biases."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         yield TensorSpec("attention_norm", (hidden_size,), "norm")
-        yield TensorSpec("query", (queries, hidden_size), "projection", "attention_input")
+        query_rows = 2 * queries if self.gates == "channels" else queries
+        yield TensorSpec("query", (query_rows, hidden_size), "projection", "attention_input")
         yield TensorSpec("key", (keys, hidden_size), "projection", "attention_input")
         yield TensorSpec("value", (keys, hidden_size), "projection", "attention_input", "everywhere")
+        if self.gates == "heads":
+            shape = (self.heads, hidden_size)
+            yield TensorSpec("head_gates", shape, "projection", "attention_input", "everywhere")
         if self.head_norms:
             yield TensorSpec("query_norm", (self.head_size,), "norm")
             yield TensorSpec("key_norm", (self.head_size,), "norm")
@@ -129,15 +149,15 @@ class Mlp(Sublayer, frozen=True, kw_only=True):
 class Layer(msgspec.Struct, frozen=True):
     """One layer of a model. Any of its settings may differ from the next layer's."""
 
-    mixer: Attention
-    feed_forward: Mlp
+    mixer: Sublayer
+    feed_forward: Sublayer
 
     @property
     def rope(self) -> Rope | None:
         """The rotation of its attention."""
-        return self.mixer.rope
+        return self.mixer.rope if isinstance(self.mixer, Attention) else None
 
     @property
     def window(self) -> int | None:
         """The window of its attention."""
-        return self.mixer.window
+        return self.mixer.window if isinstance(self.mixer, Attention) else None

@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-TensorRole = Literal["projection", "norm", "bias", "embedding", "position_embedding", "head"]
+# A "parameter" is any other flat list of numbers, which stay in fp32.
+TensorRole = Literal["projection", "norm", "bias", "parameter", "embedding", "position_embedding", "head"]
 # Where a projection stays at 8 bits in a 4-bit model: there, 8 bits cut the KL divergence most for their
 # size, as measured on SmolLM2 and Granite.
 Sensitivity = Literal["nowhere", "last_layers", "everywhere"]

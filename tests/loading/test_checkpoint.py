@@ -278,12 +278,7 @@ def test_a_models_own_code_is_never_run(folder):
         ({"model_type": None}, "choose one of"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
-        (
-            {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]},
-            "recurrent layers (mamba)",
-        ),
-        ({"model_type": "surjo"}, "recurrent layers"),
-        ({"model_type": "fwkv"}, "recurrent layers"),
+        ({"model_type": "surjo"}, "Surjo has no public definition"),
         ({"quantization_config": {"quant_method": "awq"}}, "safetensors original"),
         ({"rope_scaling": {"type": "spiral"}}, "'spiral'"),
         ({"rope_scaling": {"type": "linear"}}, "without a factor"),

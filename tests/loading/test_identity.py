@@ -1,4 +1,4 @@
-"""The identity is spelled out by hand, so a setting that is added must be added to it too."""
+"""The identity must tell apart any two architectures, and keep the words of the first format."""
 
 import pytest
 from msgspec.structs import replace

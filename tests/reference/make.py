@@ -1,6 +1,10 @@
-"""Writes the reference values. Needs torch and transformers, and imports nothing of CISM's."""
+"""Writes the reference values. Needs torch and transformers, and imports nothing of CISM's.
+
+Given the names of tiny models, it writes only theirs.
+"""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -69,21 +73,25 @@ def real_values(name, source):
 
 
 def write(name, values):
+    """Replaces these entries of a file, and keeps the others."""
+    values = reference.load(name) | values
     lines = (f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}" for key, value in values.items())
     (reference.FOLDER / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 @torch.no_grad()
-def main():
+def main(names):
     with tempfile.TemporaryDirectory() as root:
-        folders = {name: tiny.build(name, Path(root) / name) for name in tiny.TINY_MODELS}
+        folders = {name: tiny.build(name, Path(root) / name) for name in names or tiny.TINY_MODELS}
         models = {name: load_model(folder) for name, folder in folders.items()}
         write("tiny", {name: logprobs(model, reference.tiny_tokens()) for name, model in models.items()})
         write("configs", {name: saved_config(model, Path(root) / "saved") for name, model in models.items()})
+        if names:
+            return
         sources = {name: folders[name] for name in reference.TINY_TOKENIZERS} | reference.REAL_MODELS
         write("text", {name: text_values(source) for name, source in sources.items()})
     write("real", {name: real_values(name, source) for name, source in reference.REAL_MODELS.items()})
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -62,7 +62,7 @@ def main():
     golden = json.loads(FILE.read_text()) if FILE.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CISM_CACHE_DIR"] = folder
-        for name in (*tiny.TINY_MODELS, REAL_MODEL):
+        for name in (*tiny.RELEASED_MODELS, REAL_MODEL):
             if name not in golden:
                 model = name if name == REAL_MODEL else tiny.build(name, Path(folder, name))
                 golden[name] = {precision: digests(model, precision) for precision in PRECISIONS}

@@ -60,9 +60,9 @@ def answer_of(engine):
 def record(scratch):
     os.environ["CISM_CACHE_DIR"] = str(scratch / "cache")
     constants.HF_HUB_CACHE = str(scratch / "all")
-    for name in tiny.TINY_MODELS:
+    for name in tiny.RELEASED_MODELS:
         publish(name, scratch / "all")
-    tiny.write_json(DATA / "keys.json", {name: keys_of(name) for name in tiny.TINY_MODELS})
+    tiny.write_json(DATA / "keys.json", {name: keys_of(name) for name in tiny.RELEASED_MODELS})
 
     constants.HF_HUB_CACHE = str(scratch / "small")
     publish("llama", scratch / "small", **SMALL)

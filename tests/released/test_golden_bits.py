@@ -13,7 +13,7 @@ GOLDEN = json.loads(golden.FILE.read_text())
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", tiny.TINY_MODELS)
+@pytest.mark.parametrize("name", tiny.RELEASED_MODELS)
 def test_a_tiny_model_gives_the_released_bits(tiny_model, name, precision):
     assert golden.digests(tiny_model(name), precision) == GOLDEN[name][precision]
 
@@ -24,7 +24,7 @@ def test_a_real_model_gives_the_released_bits(precision):
 
 
 def test_one_constant_that_is_off_in_its_last_bit_shows_in_the_digests(tmp_path):
-    scale = np.float32(tiny.TINY_MODELS["granite3"].config["attention_multiplier"])
+    scale = np.float32(tiny.RELEASED_MODELS["granite3"].config["attention_multiplier"])
     folder = tiny.build("granite3", tmp_path, attention_multiplier=float(np.nextafter(scale, np.float32(1))))
     digests = golden.digests(folder, "fp32")
     assert all(digests[part] != released for part, released in GOLDEN["granite3"]["fp32"].items())

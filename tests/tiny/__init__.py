@@ -4,11 +4,11 @@ Their sizes are awkward on purpose, and every embedding has rows that the tokeni
 """
 
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.tiny import vocabulary
-from tests.tiny.weights import encode_safetensors, make_tensors
+from tests.tiny.model import GRANITE, Tiny, like_llama
+from tests.tiny.weights import encode_safetensors
 
 
 def template(*names):
@@ -20,40 +20,10 @@ _TOKENIZERS = {
     "bytes+bos": lambda: vocabulary.byte_level(adds_bos=True),
     "sentencepiece": vocabulary.sentencepiece,
 }
-_LLAMA = {
-    "hidden_size": 96,
-    "intermediate_size": 101,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
-}
-_GRANITE = {
-    "attention_multiplier": 0.11,
-    "embedding_multiplier": 3,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 1.5,
-}
-
-
-@dataclass(frozen=True)
-class Tiny:
-    config: dict
-    tokenizer: str = "bytes"
-    templates: tuple = ("tagged",)
-    dtype: str = "BF16"
-    shards: int = 1
-    generation: dict = field(default_factory=dict)
-
-
-def _like_llama(model_type, **changes):
-    return {"model_type": model_type, **_LLAMA, **changes}
 
 
 def _gemma(**changes):
-    return _like_llama(
+    return like_llama(
         "gemma3_text",
         hidden_size=72,
         num_attention_heads=2,
@@ -66,9 +36,9 @@ def _gemma(**changes):
 
 
 def _granite4(**changes):
-    return _like_llama(
+    return like_llama(
         "granitemoehybrid",
-        **_GRANITE,
+        **GRANITE,
         shared_intermediate_size=97,
         layer_types=["attention"] * 2,
         num_local_experts=0,
@@ -78,17 +48,18 @@ def _granite4(**changes):
     )
 
 
-TINY_MODELS = {
-    "llama": Tiny(_like_llama("llama")),
+# Those whose bits `tests/released/` pins.
+RELEASED_MODELS = {
+    "llama": Tiny(like_llama("llama")),
     "llama2": Tiny(
-        _like_llama("llama", num_key_value_heads=3, attention_bias=True, mlp_bias=True),
+        like_llama("llama", num_key_value_heads=3, attention_bias=True, mlp_bias=True),
         tokenizer="sentencepiece",
         templates=("alternating",),
         dtype="F16",
         shards=3,
     ),
     "llama3": Tiny(
-        _like_llama(
+        like_llama(
             "llama",
             head_dim=64,
             rope_theta=500_000.0,
@@ -105,9 +76,9 @@ TINY_MODELS = {
         templates=("bare",),
         generation={"do_sample": True, "temperature": 0.6, "top_p": 0.9},
     ),
-    "llama-linear": Tiny(_like_llama("llama", rope_scaling={"type": "linear", "factor": 4.0}), dtype="F32"),
+    "llama-linear": Tiny(like_llama("llama", rope_scaling={"type": "linear", "factor": 4.0}), dtype="F32"),
     "llama-yarn": Tiny(
-        _like_llama(
+        like_llama(
             "llama",
             rope_parameters={
                 "rope_type": "yarn",
@@ -117,17 +88,17 @@ TINY_MODELS = {
             },
         )
     ),
-    "llama-dynamic": Tiny(_like_llama("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})),
+    "llama-dynamic": Tiny(like_llama("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})),
     "mistral": Tiny(
-        _like_llama("mistral", hidden_size=97, head_dim=40, sliding_window=45, rope_theta=1e6),
+        like_llama("mistral", hidden_size=97, head_dim=40, sliding_window=45, rope_theta=1e6),
         tokenizer="sentencepiece",
         templates=("alternating",),
     ),
     "smollm3": Tiny(
-        _like_llama("smollm3", num_hidden_layers=3, no_rope_layers=[1, 0, 1], tie_word_embeddings=True)
+        like_llama("smollm3", num_hidden_layers=3, no_rope_layers=[1, 0, 1], tie_word_embeddings=True)
     ),
     "qwen2": Tiny(
-        _like_llama(
+        like_llama(
             "qwen2",
             hidden_size=7 * 34,
             num_attention_heads=7,
@@ -137,7 +108,7 @@ TINY_MODELS = {
         )
     ),
     "qwen3": Tiny(
-        _like_llama(
+        like_llama(
             "qwen3",
             num_attention_heads=4,
             num_key_value_heads=2,
@@ -167,11 +138,11 @@ TINY_MODELS = {
         )
     ),
     "phi3": Tiny(
-        _like_llama("phi3", hidden_size=192, num_attention_heads=2, num_key_value_heads=2, sliding_window=70),
+        like_llama("phi3", hidden_size=192, num_attention_heads=2, num_key_value_heads=2, sliding_window=70),
         tokenizer="sentencepiece",
     ),
     "phi4-mini": Tiny(
-        _like_llama(
+        like_llama(
             "phi3",
             partial_rotary_factor=0.75,
             max_position_embeddings=131_072,
@@ -184,7 +155,7 @@ TINY_MODELS = {
             tie_word_embeddings=True,
         )
     ),
-    "granite3": Tiny(_like_llama("granite", **_GRANITE, attention_bias=True, mlp_bias=True)),
+    "granite3": Tiny(like_llama("granite", **GRANITE, attention_bias=True, mlp_bias=True)),
     "granite4": Tiny(_granite4(position_embedding_type="rope", rope_theta=1e7, tie_word_embeddings=True)),
     "granite4-nope": Tiny(_granite4(position_embedding_type="nope")),
     "gpt2": Tiny(
@@ -192,6 +163,9 @@ TINY_MODELS = {
         templates=(),
         dtype="F32",
     ),
+}
+TINY_MODELS = {
+    **RELEASED_MODELS,
 }
 
 
@@ -217,7 +191,7 @@ def build(name, folder, **config_changes):
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": [ids["<|im_end|>"]], **tiny.generation})
 
-    tensors = make_tensors(config)
+    tensors = tiny.tensors(config)
     if tiny.shards == 1:
         (folder / "model.safetensors").write_bytes(encode_safetensors(tensors, tiny.dtype))
         return folder

@@ -1,18 +1,22 @@
 """A family of models is its differences from Llama. This is how one states them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.config import Config, unsupported
 from cism_core.loading.rope import build_rope
+from cism_core.spec.architecture import Architecture
 from cism_core.spec.layers import Rope
 from cism_core.spec.pooling import DenseActivation, PoolingMode
 
 T = TypeVar("T")
+# Takes an architecture a step further from Llama's. It also gets all that config.json states, from which it
+# reads the fields that are its own, with a struct of its own.
+Change = Callable[[Architecture, Config, dict[str, Any]], Architecture]
 
 # Our parts to their tensors' names; "{}" is the layer, and "{previous}" the one before it, or the last.
 # Parts that share a name are stacked in this order.
@@ -68,14 +72,20 @@ def per_layer(config: Config, name: str, values: list[T]) -> list[T]:
     return values
 
 
+def layer_kinds(config: Config, default: Iterable[str], known: Collection[str]) -> list[str]:
+    """Each layer's entry in `layer_types`, which must be `known`. `default` is for configs without them."""
+    kinds = list(default) if config.layer_types is None else config.layer_types
+    for kind in per_layer(config, "layer_types", kinds):
+        if kind not in known:
+            raise unsupported("a layer type", kind)
+    return kinds
+
+
 def layer_windows(config: Config, slides: Iterable[bool]) -> list[int | None]:
     """Each layer's window. `slides` is the family's rule, for configs without `layer_types`."""
-    if config.layer_types is not None:
-        for kind in per_layer(config, "layer_types", config.layer_types):
-            if kind not in ("attention", "full_attention", "sliding_attention"):
-                raise unsupported("a layer type", kind)
-        slides = (kind == "sliding_attention" for kind in config.layer_types)
-    return [config.sliding_window if sliding else None for sliding in slides]
+    default = ("sliding_attention" if sliding else "attention" for sliding in slides)
+    kinds = layer_kinds(config, default, ("attention", "full_attention", "sliding_attention"))
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def full_layers(config: Config) -> list[Positioning]:
@@ -100,6 +110,11 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     scales: Callable[[Config], dict[str, float]] = lambda _: {}  # fields of Architecture
     norm: Literal["rms", "layer"] = "rms"
     tensors: Mapping[str, str] = msgspec.field(default_factory=lambda: LLAMA_TENSORS)
+    optional_tensors: Mapping[str, str] = {}  # as `tensors`, for parts that only some configs call for
+    bare: frozenset[str] = frozenset()  # parts whose tensors' names do not end in ".weight"
+    aliases: Mapping[str, str] = {}  # pieces of tensors' names that some checkpoints have, to those used here
+    changes: tuple[Change, ...] = ()  # applied in order, to layers that all have attention and an MLP
+    notice: str | None = None  # what to tell the user at start-up
     biases: tuple[str, ...] = ()  # parts that have one whatever the config says
     norm_offset: float = 0.0  # added to stored norm weights
     transposed: bool = False  # a layer's matrices are stored as (inputs, outputs)
