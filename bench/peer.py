@@ -1,6 +1,8 @@
 """Builds the native llama.cpp that CISM is raced against, once, outside the checkout."""
 
 import argparse
+import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -17,6 +19,7 @@ SERVER, QUANTIZE, PERPLEXITY, IMATRIX = (
     BUILD / f"bin/llama-{name}" for name in ("server", "quantize", "perplexity", "imatrix")
 )
 PYTHON = VENV / "bin/python"
+RANDOM, CONFIGS = "random:", Path(__file__).with_name("configs")
 
 # This source distribution vendors a whole llama.cpp, which pins the peer without needing git.
 SDIST = (
@@ -71,6 +74,33 @@ def build() -> None:
     execute(PYTHON, "-m", "pip", "install", "--quiet", *CONVERTER_NEEDS)
 
 
+def locate(model: str) -> str:
+    """The model as CISM takes it. `random:NAME` becomes a folder of noise, written on first use."""
+    if not model.startswith(RANDOM):
+        return model
+    config = CONFIGS / f"{model.removeprefix(RANDOM)}.json"
+    if not config.is_file():
+        known = ", ".join(RANDOM + path.stem for path in sorted(CONFIGS.glob("*.json")))
+        sys.exit(f"There is no {config}. Add it, or choose from {known}.")
+    folder = HOME / "random" / f"{config.stem}-{hashlib.sha256(config.read_bytes()).hexdigest()[:8]}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
+            execute(PYTHON, "-P", Path(__file__).with_name("random_checkpoint.py"), config, partial)
+            Path(partial).rename(folder)
+    return str(folder)
+
+
+def convert(model: str, target: Path) -> None:
+    """Writes the model in the peer's BF16."""
+    wanted = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted))
+    options = ["--outtype", "bf16"]
+    if json.loads((folder / "config.json").read_text())["model_type"].startswith("qwen3_5"):
+        options.append("--no-mtp")  # neither server drafts with that layer here
+    execute(PYTHON, SOURCE / "convert_hf_to_gguf.py", folder, *options, "--outfile", target)
+
+
 def gguf(model: str, format: str, calibration: str | None = None) -> Path:
     """The model in one of the peer's formats, made on first use. A text gives it an importance matrix."""
     local = Path(model).is_dir()
@@ -79,21 +109,20 @@ def gguf(model: str, format: str, calibration: str | None = None) -> Path:
     if path.exists():
         return path
     MODELS.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    if format == "BF16":
-        wanted = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
-        folder = model if local else snapshot_download(model, allow_patterns=wanted)
-        execute(PYTHON, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
-    elif calibration:
-        with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=MODELS) as scratch:
+        whole, partial = Path(scratch, "whole.gguf"), Path(scratch, "partial.gguf")
+        convert(model, whole)
+        if format == "BF16":
+            return whole.rename(path)
+        options: list[str | Path] = []
+        if calibration:
             text, matrix = Path(scratch, "text"), Path(scratch, "imatrix.gguf")
             text.write_text(calibration, encoding="utf-8")
             files = ("-m", gguf(model, "Q8_0"), "-f", text, "-o", matrix)
             execute(IMATRIX, *files, "-c", "512", "--no-escape", "--no-ppl")
-            execute(QUANTIZE, "--imatrix", matrix, gguf(model, "BF16"), partial, format)
-    else:
-        execute(QUANTIZE, gguf(model, "BF16"), partial, format)
-    return partial.rename(path)
+            options = ["--imatrix", matrix]
+        execute(QUANTIZE, *options, whole, partial, format)
+        return partial.rename(path)
 
 
 def main() -> None:
@@ -103,7 +132,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     build()
-    for model in options.model:
+    for model in map(locate, options.model):
         for format in ("Q8_0", "Q4_0"):
             gguf(model, format)
     print(f"The peer is {SERVER}")

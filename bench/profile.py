@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from bench.peer import locate
 from bench.table import table
 from cism_core import CismError, Engine, SamplingParams
 from cism_core.native.workspace import STAGE_NAMES
@@ -57,7 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         engine = Engine.from_pretrained(
-            options.model, options.precision, threads=options.threads, kernel=options.kernel
+            locate(options.model), options.precision, threads=options.threads, kernel=options.kernel
         )
         fitting = {name: case for name, case in CASES.items() if sum(case[1:]) <= engine.context_length}
         columns = [profile(engine, *case) for case in fitting.values()]

@@ -263,6 +263,7 @@ def main() -> None:
         print(f"Base: {base.commit}", file=tables)
     flags = " ".join(map(str, servers.flags(**report.settings)))
     print(f"Checkout: {flags}, speculation {'on' if report.speculation else 'off'}", file=tables)
+    options.model = [peer.locate(model) for model in options.model]
     for model in options.model:
         for precision in options.precision:
             if names:
