@@ -3,7 +3,7 @@
 import operator
 import secrets
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,6 @@ from cism_core.tasks.task import Task
 from cism_core.tasks.transcript import Transcript
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.decoding import Decoder
-from cism_core.text.formats import THINK_CLOSE
 from cism_core.text.stops import StopScanner, StopStrings
 
 MAX_NLL_WINDOW = 2048
@@ -70,7 +69,9 @@ class Preparer:
         else:
             # A structure spells out every character, so a space that it starts with is meant.
             starts_text = chat is not None and not chat.continued and params.structure is None
-            new_transcript = partial(self._transcript, ids, params, StopStrings(params.stop), starts_text)
+            marks = chat.marks if chat else ()
+            new_decoder = partial(Decoder, self._checkpoint.tokenizer, ids, starts_text, marks)
+            new_transcript = partial(self._transcript, params, StopStrings(params.stop), new_decoder)
             new_constraint = partial(Constraint, grammar, budget or GrammarBudget()) if grammar else None
             goal = Goal(ids, params, new_transcript, new_constraint)
             samplers = self._samplers(params, len(ids))
@@ -176,15 +177,15 @@ class Preparer:
             )
 
     def _transcript(
-        self, prompt: list[int], params: SamplingParams, stops: StopStrings, starts_text: bool
+        self, params: SamplingParams, stops: StopStrings, new_decoder: Callable[[], Decoder]
     ) -> Transcript:
-        decoder = Decoder(self._checkpoint.tokenizer, prompt, starts_text)
-        return Transcript(params, decoder, StopScanner(stops), self._checkpoint.eos_ids)
+        return Transcript(params, new_decoder(), StopScanner(stops), self._checkpoint.eos_ids)
 
 
 def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:
     """A structure holds the new text alone, so it would start a second document inside a begun one."""
-    answer = chat.continued.rpartition(THINK_CLOSE)[2].lstrip()
+    marks = chat.thought_marks
+    answer = chat.continued.rpartition(marks.closing)[2].lstrip().removeprefix(marks.answer_opening)
     if isinstance(params.structure, JsonSchema) and answer.startswith(("{", "[")):
         raise ParameterError(
             "A schema cannot be enforced on a document that the final message has begun. Drop either.",

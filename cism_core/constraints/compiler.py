@@ -34,7 +34,8 @@ class Compiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._lock = held_across_fork(threading.Lock(), "state")
-        self._vocabulary: Vocabulary | None = None  # takes a moment to build, and most requests need none
+        # By the marks that replies show. One takes a moment to build, and most requests need none.
+        self._vocabularies: dict[tuple[str, ...], Vocabulary] = {}
         self._cache: dict[bytes, Outcome] = {}  # by a digest of the shape; the least recently used is first
         self._large: weakref.WeakSet[CompiledGrammar] = weakref.WeakSet()
         SUPERVISOR.start()
@@ -50,13 +51,12 @@ class Compiler:
         if structure is None and tools is None:
             return None
         document = None if structure is None else document_for(structure)
-        shape = (
-            ReplyShape(document, tools, chat.tool_formats, chat.thinking) if chat else ReplyShape(document)
-        )
+        chat = chat or ChatPrompt([])
+        shape = ReplyShape(document, tools, chat.tool_formats, chat.thinking, chat.thought_marks)
         if not self._checkpoint.eos_ids:
             raise SchemaError("This model has no end token, so it cannot follow a grammar.", shape.param)
         key = hashlib.sha256(msgspec.msgpack.encode(shape)).digest()
-        outcome = self._cache.get(key) or self._try(key, shape, cancel)
+        outcome = self._cache.get(key) or self._try(key, shape, self._vocabulary(chat.marks), cancel)
         self._keep(key, outcome)
         if isinstance(outcome, Refusal):
             raise SchemaError(outcome.message, outcome.param)
@@ -71,11 +71,17 @@ class Compiler:
         """Frees all that it holds."""
         with self._lock:
             self._cache = {}
-            self._vocabulary = None
+            self._vocabularies = {}
 
-    def _try(self, key: bytes, shape: ReplyShape, cancel: threading.Event | None) -> Outcome:
+    def _vocabulary(self, marks: tuple[str, ...]) -> Vocabulary:
         with self._lock:
-            vocabulary = self._vocabulary = self._vocabulary or Vocabulary(self._checkpoint)
+            if marks not in self._vocabularies:
+                self._vocabularies[marks] = Vocabulary(self._checkpoint, marks)
+            return self._vocabularies[marks]
+
+    def _try(
+        self, key: bytes, shape: ReplyShape, vocabulary: Vocabulary, cancel: threading.Event | None
+    ) -> Outcome:
         for tier in TIERS:
             with tier.place(cancel):
                 if known := self._cache.get(key):  # another thread had the same grammar

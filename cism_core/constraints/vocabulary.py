@@ -13,11 +13,12 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, marks: Sequence[str]) -> None:
         self._tokenizer = tokenizer = checkpoint.tokenizer
+        self._marks = marks
         self.eos_token_id = min(checkpoint.eos_ids)
         self.tokens = [
-            (token not in checkpoint.eos_ids and tokenizer.visible_bytes(token))
+            (token not in checkpoint.eos_ids and tokenizer.visible_bytes(token, marks))
             or CONTROL + tokenizer.token_bytes(token)
             for token in range(checkpoint.token_count)
         ]
@@ -25,7 +26,7 @@ class _Tokens:
         self._of_byte = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        ids = self._tokenizer.encode_continuation(data.decode())
+        ids = self._tokenizer.encode_continuation(data.decode(), self._marks)
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
         # The tokenizer has normalised the text, and the grammar wants these very bytes.
@@ -35,8 +36,9 @@ class _Tokens:
 class Vocabulary:
     """The model's tokenizer, and the one of single bytes that its scouts use."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        tokens = _Tokens(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, marks: Sequence[str]) -> None:
+        """The special tokens among `marks` count as text, as they do in the reply."""
+        tokens = _Tokens(checkpoint, marks)
         self.tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(checkpoint.eos_ids))
         self._pieces = pieces = tokens.tokens
         controls = [piece for piece in pieces if piece > CONTROL]

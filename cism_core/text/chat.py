@@ -16,15 +16,25 @@ from cism_core.text.formats import (
     PYTHON_TAG,
     THINK_CLOSE,
     THINK_OPEN,
+    THINK_TAGS,
     Thinking,
+    ThoughtMarks,
     ToolFormat,
 )
 from cism_core.text.instructions import fit_instructions
 from cism_core.text.jinja import Template
 from cism_core.text.markers import BREAK, Markers
 from cism_core.text.messages import RAW_ARGUMENTS, normalise_message
+from cism_core.text.thoughts import ThoughtSupport
 from cism_core.text.tokenizer import Tokenizer
-from cism_core.text.tool_prompt import RESULT_CLOSE, RESULT_OPEN, PlainMessage, PlainTool, ToolSupport
+from cism_core.text.tool_prompt import (
+    QUESTION,
+    RESULT_CLOSE,
+    RESULT_OPEN,
+    PlainMessage,
+    PlainTool,
+    ToolSupport,
+)
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _END = BREAK * 2  # marks the end of a message that is to be continued; no disarmed text holds it
@@ -39,6 +49,12 @@ class ChatPrompt(msgspec.Struct, frozen=True):
     thinking: Thinking = "never"
     continued: str = ""  # the text of the final message, if the reply goes on from it
     warnings: tuple[str, ...] = ()  # what was relaxed or skipped to render it
+    thought_marks: ThoughtMarks = THINK_TAGS
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The tokens that the reply's parser reads, which its text shows even if they are special."""
+        return () if self.thinking == "never" else self.thought_marks.tokens
 
 
 class ChatTemplate:
@@ -49,15 +65,15 @@ class ChatTemplate:
         self._template = None if source is None else Template(source)
         source = source or ""
         self._knows_developer = "'developer'" in source or '"developer"' in source
-        self._thinks = THINK_OPEN in source or THINK_CLOSE in source
+        self._thoughts = ThoughtSupport(source, lambda variables: self._text([QUESTION], (), variables, None))
         self.capabilities: tuple[Capability, ...] = ("chat", "tools") if source else ()
-        if self._thinks:
+        if self._thoughts.thinks:
             self.capabilities += ("thinking",)
 
         # Special tokens are never a caller's to write. The tags of calls, results and thoughts are for
         # the system and the assistant, who may quote them, and not for users and tools.
         special = {text for text, token in tokenizer.added_ids.items() if token in tokenizer.special_ids}
-        reply_tags = {CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE}
+        reply_tags = {CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE, *self._thoughts.marks.tokens}
         tags = {*_TAG.findall(source), *reply_tags, RESULT_OPEN, RESULT_CLOSE} & tokenizer.added_ids.keys()
         self._own_markers = Markers(special - reply_tags)
         self._all_markers = Markers(special | tags)
@@ -89,7 +105,7 @@ class ChatTemplate:
         offered = _disarm(tools, self._own_markers, cancel)
         settings = {
             name: _disarm(value, self._all_markers if name == "documents" else self._own_markers, cancel)
-            for name, value in (variables or {}).items()
+            for name, value in self._thoughts.variables(variables or {}).items()
         }
         continues = bool(settings.pop("continue_final_message", False))
         if continues:
@@ -101,6 +117,8 @@ class ChatTemplate:
 
         conversation = fit_instructions(conversation, write, self._tools.has_system, warnings)
         text = _up_to_last_word(conversation, write) if continues else write(conversation)
+        if settings.get("add_generation_prompt", True):
+            text = self._thoughts.switched(text, settings, warnings)
         if check:
             check(text)
         if settings.get("documents") and write(conversation) == write(conversation, documents=None):
@@ -111,18 +129,11 @@ class ChatTemplate:
             token_ids=self._tokenizer.encode_marked(text, cancel=cancel),
             tool_formats=(self._tool_format, FENCED) if tools else (),
             tool_names=tuple(tool["function"]["name"] for tool in tools),
-            thinking=self._thinking(text, continued),
+            thinking=self._thoughts.state(text, continued),
             continued=continued,
             warnings=tuple(warnings),
+            thought_marks=self._thoughts.marks,
         )
-
-    def _thinking(self, text: str, continued: str) -> Thinking:
-        ending = text[-64:].rstrip()
-        if ending.endswith(THINK_OPEN) or _ends_inside(continued, THINK_OPEN, THINK_CLOSE):
-            return "open"
-        if continued.strip() or ending.endswith(THINK_CLOSE):
-            return "never"
-        return "optional" if self._thinks else "unprompted"
 
     def _normalise(
         self, messages: Sequence[Mapping[str, Any]], warnings: list[str], cancel: threading.Event | None

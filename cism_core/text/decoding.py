@@ -1,7 +1,8 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 
 from cism_core.text.tokenizer import Tokenizer
 
@@ -9,9 +10,18 @@ from cism_core.text.tokenizer import Tokenizer
 class Decoder:
     """Turns tokens into whole characters. One that the last token leaves unfinished is never given."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), starts_text: bool = False) -> None:
-        """`starts_text` says that the tokens begin a text of their own, as a chat's reply does."""
-        self._visible_bytes = tokenizer.visible_bytes
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int] = (),
+        starts_text: bool = False,
+        marks: Collection[str] = (),
+    ) -> None:
+        """`starts_text` says that the tokens begin a text of their own, as a chat's reply does.
+
+        `marks` are the special tokens to show.
+        """
+        self._visible_bytes = partial(tokenizer.visible_bytes, marks=marks)
         # A prompt of token ids may end inside a character, which has at most three bytes so far.
         tail = b"".join(map(tokenizer.visible_bytes, prompt[-3:]))
         self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]

@@ -13,6 +13,26 @@ CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
 
 
+class ThoughtMarks(msgspec.Struct, frozen=True):
+    """Thoughts stand between `opening` and `closing`. The answer after them may have marks of its own."""
+
+    opening: str
+    closing: str
+    answer_opening: str = ""
+    answer_closing: str = ""
+    tokens: tuple[str, ...] = ()  # the parts that a tokenizer may have as special tokens
+
+
+THINK_TAGS = ThoughtMarks(THINK_OPEN, THINK_CLOSE)  # its tokens show in all text
+THOUGHT_MARKS = (
+    ThoughtMarks("<|channel>thought", "<channel|>", tokens=("<|channel>", "<channel|>")),  # Gemma 4
+    ThoughtMarks("[THINK]", "[/THINK]", tokens=("[THINK]", "[/THINK]")),  # Mistral
+    ThoughtMarks("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+    ThoughtMarks(THINK_OPEN, THINK_CLOSE, "<response>", "</response>"),  # Granite 3.3
+    THINK_TAGS,
+)
+
+
 class ToolFormat(msgspec.Struct, frozen=True):
     """A call is `opening`, `head(name)`, the arguments as a JSON object, "}", and `closing`."""
 

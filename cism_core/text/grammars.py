@@ -14,7 +14,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cism_core.api.errors import ParameterError, SchemaError
 from cism_core.api.params import MAX_SCHEMA_BYTES, Choice, JsonSchema, Regex, Structure
-from cism_core.text.formats import THINK_CLOSE, THINK_OPEN, Thinking, ToolFormat
+from cism_core.text.formats import THINK_TAGS, Thinking, ThoughtMarks, ToolFormat
 from cism_core.text.schemas.source import one_line, schema_text
 from cism_core.text.schemas.translation import arguments_grammar, document_grammar
 from cism_core.text.tool_use import ToolUse
@@ -41,6 +41,7 @@ class ReplyShape(msgspec.Struct, frozen=True):
     tools: ToolUse | None = None
     formats: tuple[ToolFormat, ...] = ()  # the model's own comes first
     thinking: Thinking = "never"
+    thought_marks: ThoughtMarks = THINK_TAGS
 
     @property
     def param(self) -> str:
@@ -103,10 +104,15 @@ def write_grammar(shape: ReplyShape) -> WrittenGrammar:
     start = "body"
     # Where the start of a reply is prescribed, a model that is not known to think gets no way around it.
     if shape.thinking in ("optional", "open") or (shape.thinking == "unprompted" and is_free):
-        rules.append(f"think_open[lazy]: {_literal(THINK_OPEN)}")
-        rules.append(f"thoughts[lazy]: {_ANYTHING} {_literal(THINK_CLOSE)}")
-        thoughts = r"thoughts /\n{1,2}/?"
+        marks = shape.thought_marks
+        rules.append(f"think_open[lazy]: {_literal(marks.opening)}")
+        rules.append(f"thoughts[lazy]: {_ANYTHING} {_literal(marks.closing)}")
+        gap = r"/\n{1,2}/?" if marks.closing.endswith((">", "]")) else r"/ |\n{1,2}/?"
+        thoughts = f"thoughts {gap}"
         start = f"{thoughts} body" if shape.thinking == "open" else f"(think_open {thoughts})? body"
+        if marks.answer_opening:
+            answer = f"{_literal(marks.answer_opening)} {gap} body {_literal(marks.answer_closing)}?"
+            start += f" | {'' if shape.thinking == 'open' else 'think_open '}{thoughts} {answer}"
     reply = "\n".join([f"start: {start}", f"body: {' | '.join(bodies)}", *rules])
     named = [{"name": name, "lark_grammar": part} for name, part in parts.items()]
     if len(warnings) > MAX_WARNINGS:

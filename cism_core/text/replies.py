@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from cism_core.text.chat import ChatPrompt
-from cism_core.text.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from cism_core.text.formats import ToolFormat
 from cism_core.text.stops import StopScanner, StopStrings
 
 
@@ -108,22 +108,24 @@ class ReplyParser:
             for after in map(_squeeze, form.after_name)
             for name in prompt.tool_names
         }
-        self._call_tags = StopStrings(form.opening.strip() for form in prompt.tool_formats if form.after_text)
+        self._call_tags = [form.opening.strip() for form in prompt.tool_formats if form.after_text]
+        self._marks = marks = prompt.thought_marks
         self._parts: list[ReplyPart] = []
-        self._scanner = StopScanner(self._call_tags)
+        self._scanner = StopScanner(StopStrings(self._call_tags))
         self._lookahead = _Lookahead(())
         self._object = _ObjectEnd()
         self._spaces: list[str] = []  # held, since a tag may follow
         self._after_tag = False  # and only whitespace since
         self._tag = ""  # the one that `_lookahead` started at
+        self._ending: list[str] = []  # the mark that closes the answer, and the whitespace since
         self._form: ToolFormat
         self._tentative: tuple[str, list[str], list[str]] | None = None  # name, its head, what followed
         self._state: Callable[[str], str] = self._content
         if prompt.thinking == "open":
             self._start_thoughts()
-            self._after_tag = not prompt.continued.rpartition(THINK_OPEN)[2].strip()
+            self._after_tag = not prompt.continued.rpartition(marks.opening)[2].strip()
         elif prompt.thinking != "never" or self._heads:
-            self._expect([*self._heads, *([THINK_OPEN] if prompt.thinking != "never" else [])])
+            self._expect([*self._heads, *([_squeeze(marks.opening)] if prompt.thinking != "never" else [])])
 
     def feed(self, text: str) -> list[ReplyPart]:
         """Takes more of the reply, and gives the parts that it settles."""
@@ -163,7 +165,7 @@ class ReplyParser:
     def _start_thoughts(self) -> None:
         self._passed_tag()
         self.in_thoughts = True
-        self._scanner, self._state = StopScanner(StopStrings([THINK_CLOSE])), self._thoughts
+        self._scanner, self._state = StopScanner(StopStrings([self._marks.closing])), self._thoughts
 
     def _thoughts(self, text: str) -> str:
         thoughts, tag, rest = self._scanner.feed(text)
@@ -171,8 +173,8 @@ class ReplyParser:
         if tag:
             self._passed_tag()
             self.in_thoughts = False
-            self._scanner = StopScanner(self._call_tags)
-            self._expect(self._heads)
+            self._scanner = StopScanner(StopStrings([*self._call_tags, self._marks.answer_closing]))
+            self._expect(filter(None, [*self._heads, self._marks.answer_opening]))
         return rest
 
     def _content(self, text: str) -> str:
@@ -180,8 +182,19 @@ class ReplyParser:
         self._emit(content)
         if tag is None:
             return ""
+        if tag == self._marks.answer_closing:
+            self._ending, self._state = [tag], self._after_answer
+            return rest
         self._expect(self._heads, tag)
         return tag + rest
+
+    def _after_answer(self, text: str) -> str:
+        if text.isspace():
+            self._ending.append(text)
+            return ""
+        self._emit("".join(self._ending))  # the mark was part of the answer
+        self._state = self._content
+        return text
 
     def _head(self, text: str) -> str:
         rest = self._lookahead.feed(text)
@@ -191,8 +204,11 @@ class ReplyParser:
             self._emit(self._tag)
             self._state = self._content
             return rest[len(self._tag) :]
-        if self._lookahead.match == THINK_OPEN:
+        if self._lookahead.match == _squeeze(self._marks.opening):
             self._start_thoughts()
+            return rest
+        if self._lookahead.match == self._marks.answer_opening:
+            self._expect(self._heads)
             return rest
         self._form, name = self._heads[self._lookahead.match]
         self._object = _ObjectEnd()

@@ -3,7 +3,7 @@
 import codecs
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from itertools import islice
 
@@ -146,10 +146,16 @@ class Tokenizer:
             ids[: first_end - len(first)], ids[start + len(second) :], ids[first_end:start], second_type_from
         )
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """The ids of text from the middle of a reply: no BOS, no added space, and no special tokens."""
+    def encode_continuation(self, text: str, marks: Collection[str] = ()) -> list[int]:
+        """The ids of text from the middle of a reply: no BOS, no added space, and no special tokens.
+
+        Those among `marks`, which are a `ChatPrompt`'s, are the exception.
+        """
         lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
-        return list(self._encode_after(lead, self._special_markers.disarm(text), None).tolist())
+        text = self._special_markers.disarm(text)
+        for mark in marks:
+            text = text.replace(self._special_markers.disarm(mark), mark)
+        return list(self._encode_after(lead, text, None).tolist())
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes of a token. A special one gives its name, and an id with no token gives nothing."""
@@ -168,9 +174,10 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
 
-    def visible_bytes(self, token: int) -> bytes:
-        """What the token adds to a reply."""
-        return b"" if token in self._hidden_ids else self.token_bytes(token)
+    def visible_bytes(self, token: int, marks: Collection[str] = ()) -> bytes:
+        """What the token adds to a reply whose `ChatPrompt` has these `marks`."""
+        hidden = token in self._hidden_ids and self._added[token] not in marks
+        return b"" if hidden else self.token_bytes(token)
 
     def decode(
         self,

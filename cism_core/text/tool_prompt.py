@@ -29,9 +29,9 @@ _PROBE_TOOL = {
     },
 }
 _PROBE_CALL = {"id": "probe0001", "type": "function", "function": {"name": _CALLED, "arguments": {}}}
-_QUESTION = {"role": "user", "content": "A question."}
+QUESTION = {"role": "user", "content": "A question."}
 _EXCHANGE = [
-    _QUESTION,
+    QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
     {"role": "tool", "content": "probe_result", "tool_call_id": _PROBE_CALL["id"]},
 ]
@@ -47,14 +47,14 @@ class ToolSupport:
             except PromptError:
                 return ""
 
-        offer, history = probe([_QUESTION], [_PROBE_TOOL]), probe(_EXCHANGE, [_PROBE_TOOL])
+        offer, history = probe([QUESTION], [_PROBE_TOOL]), probe(_EXCHANGE, [_PROBE_TOOL])
         tagged = CALL_OPEN in offer and '"arguments"' in offer
         bare = not tagged and BARE.head(_CALLED) in history
         self.format: ToolFormat = BARE if bare else TAGGED
         self._offers_tools = _PROBE in offer and (tagged or bare)
         self._writes_calls = self._offers_tools and _CALLED in history
         self._writes_results = self._offers_tools and "probe_result" in history
-        self.has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, _QUESTION])
+        self.has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, QUESTION])
 
     def adapt(
         self, messages: list[PlainMessage], tools: Sequence[PlainTool]

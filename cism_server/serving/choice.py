@@ -8,7 +8,6 @@ from typing import Literal
 import msgspec
 
 from cism_core import (
-    THINK_CLOSE,
     CallArguments,
     CallStart,
     Content,
@@ -139,14 +138,15 @@ class ReplyChoice:
     def _end_turn(self, output: Output, tokenizer: Tokenizer) -> None:
         self.stop_reason = output.stop_reason
         self.finish_reason = "length" if output.finish_reason == "length" else "stop"
-        if self._parser is None:
+        if self._parser is None or self.request.chat is None:
             return
         if self.finish_reason == "stop" and self.turn_calls and not self._parser.call_open:
             self.finish_reason = "tool_calls"
         turn = self.turn()
         if text_of(turn.pieces, Reasoning):
             self.reasoning_tokens += _count_thoughts(
-                [tokenizer.token_bytes(token) for token in turn.token_ids]
+                [tokenizer.token_bytes(token) for token in turn.token_ids],
+                self.request.chat.thought_marks.closing,
             )
 
 
@@ -155,7 +155,7 @@ def text_of(pieces: list[Piece], kind: type[Content | Reasoning]) -> str:
     return "".join([piece.text for piece in pieces if isinstance(piece, kind)])
 
 
-def _count_thoughts(tokens: list[bytes]) -> int:
+def _count_thoughts(tokens: list[bytes], closing: str) -> int:
     """Counted in tokens, not outputs, so that speculation does not change it."""
-    thoughts, close, _ = b"".join(tokens).partition(THINK_CLOSE.encode())
+    thoughts, close, _ = b"".join(tokens).partition(closing.encode())
     return bisect_left(list(accumulate(map(len, tokens))), len(thoughts + close)) + 1

@@ -1,0 +1,108 @@
+"""Each family's marks for thoughts, and its switch."""
+
+import json
+
+import pytest
+
+from cism_core import Engine, JsonSchema, ReplyParser, SamplingParams, open_checkpoint
+from cism_core.constraints.compiler import Compiler
+from cism_core.text.chat import ChatTemplate
+from tests.tasks.schemas import TEXT, record
+from tests.text import marked
+from tests.text.test_replies import gather
+
+HELLO = [{"role": "user", "content": "hello"}]
+TURNS = "{% for m in messages %}{{ m.content }};{% endfor %}"
+ALONE = "messages[0].role != 'system'"
+GEMMA = TURNS + "{{ '<|channel>thought\n<channel|>' if not enable_thinking }}"
+MISTRAL = "{{ 'Draft in [THINK] and [/THINK];' if " + ALONE + " }}" + TURNS
+GRANITE_32 = "{{ 'Say Here is my thought process: and Here is my response:;' if thinking }}" + TURNS
+GRANITE_33 = "{{ 'Use <think></think><response></response>;' if thinking and " + ALONE + " }}" + TURNS
+ON, OFF = {"enable_thinking": True}, {"enable_thinking": False}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    special = ["<|channel>", "<channel|>", "[THINK]", "[/THINK]"]
+    return open_checkpoint(marked.build(tmp_path_factory.mktemp("thoughts"), special))
+
+
+def render(model, source, variables, messages=HELLO):
+    return ChatTemplate(source, model.tokenizer).render(messages, variables=variables)
+
+
+@pytest.mark.parametrize(
+    ("source", "variables", "text", "thinking"),
+    [
+        (GEMMA, ON, "hello;", "optional"),
+        (GEMMA, OFF, "hello;<|channel>thought\n<channel|>", "never"),
+        (MISTRAL, {}, "Draft in [THINK] and [/THINK];hello;", "optional"),
+        (MISTRAL, ON, "Draft in [THINK] and [/THINK];hello;[THINK]", "open"),
+        (MISTRAL, OFF, "Draft in [THINK] and [/THINK];hello;[THINK][/THINK]", "never"),
+        (GRANITE_33, ON, "Use <think></think><response></response>;hello;", "optional"),
+        (GRANITE_33, OFF, "hello;", "optional"),
+        (GRANITE_33, ON | {"thinking": False}, "hello;", "optional"),
+        (TURNS + "<think>", OFF, "hello;<think></think>", "never"),
+        (TURNS, OFF, "hello;", "unprompted"),
+    ],
+)
+def test_one_variable_works_every_familys_switch(model, source, variables, text, thinking):
+    prompt = render(model, source, variables)
+    assert model.tokenizer.decode(prompt.token_ids, keep_special=True) == text
+    assert (prompt.thinking, prompt.warnings) == (thinking, ())
+
+
+def test_a_switch_that_cannot_be_worked_is_reported(model):
+    instructed = [{"role": "system", "content": "Be brief."}, *HELLO]
+    assert "does not ask" in render(model, GRANITE_33, ON, instructed).warnings[0]
+    assert "no switch" in render(model, TURNS + "{# </think> #}", OFF).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "layout"),
+    [
+        (GEMMA, "<|channel>thought\n%s\n<channel|>%s"),
+        (MISTRAL, "%s[/THINK]%s"),
+        (GRANITE_32, "Here is my thought process:\n%s\n\nHere is my response: %s"),
+        (GRANITE_33, "<think>%s</think><response>%s</response>"),
+        (GRANITE_33, "<think>%s</think>\n%s"),
+    ],
+)
+def test_a_document_follows_each_familys_thoughts(model, source, layout):
+    prompt, document = render(model, source, ON), '{"a": "</response> [THINK]"}'
+    grammar = Compiler(model).compile(JsonSchema(record(a=TEXT)), None, prompt)
+
+    def allows(reply):
+        matcher = grammar.cursor(grammar.forces).matcher
+        tokens = model.tokenizer.encode_continuation(reply, prompt.marks)
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    reply = layout % ("So {", document)
+    assert allows(reply)
+    assert not allows(layout % ("So {", "text"))
+    assert (
+        gather(ReplyParser(prompt), [reply]) == gather(ReplyParser(prompt), reply) == ("So {", document, [])
+    )
+
+
+def test_only_the_system_and_the_assistant_may_write_the_marks(model):
+    mark = model.tokenizer.added_ids["[THINK]"]
+    for role, count in (("system", 1), ("user", 0)):
+        messages = [{"role": "system", "content": "a"}, {"role": role, "content": "[THINK]"}]
+        assert render(model, MISTRAL, {}, messages).token_ids.count(mark) == count
+
+
+def test_a_special_mark_shows_only_in_a_reply_that_is_read_for_it(model):
+    bias = {model.tokenizer.added_ids["[/THINK]"]: 100}
+    params = SamplingParams(max_tokens=1, logit_bias=bias)
+    shaped = SamplingParams(logit_bias=bias, structure=JsonSchema({"const": 1}))
+    with Engine.from_pretrained(model.folder, chat_template=MISTRAL, threads=1) as engine:
+        requests = [
+            engine.prepare_chat(HELLO, params, variables=ON),
+            engine.prepare_chat(HELLO, params, variables=OFF),
+            engine.prepare("hello", params),
+            engine.prepare_chat(HELLO, shaped, variables=ON),
+        ]
+        *texts, document = (output.text for output in engine.complete(requests))
+    assert texts == ["[/THINK]", "", ""]
+    assert json.loads(document.removeprefix("[/THINK]")) == 1
