@@ -48,6 +48,9 @@ from cism_core.engine import Engine
 from cism_core.host.heap import trim_heap, use_one_heap
 from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.loading.folder import is_model_folder
+from cism_core.loading.hub import is_hub_id
+from cism_core.parts import capabilities_of
 from cism_core.pooling import MAX_POOLED_INPUTS, InputType, Pooled
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model, estimate_memory
@@ -60,6 +63,7 @@ from cism_core.text.json_input import parse_json
 from cism_core.text.messages import content_text
 from cism_core.text.replies import CallArguments, CallStart, Content, Reasoning, ReplyParser, ReplyPart
 from cism_core.text.tokenizer import Tokenizer
+from cism_core.weights.catalog import PreparedModel, find_prepared, list_prepared
 from cism_core.weights.precisions import PRECISIONS
 
 __all__ = [
@@ -101,6 +105,7 @@ __all__ = [
     "Pooled",
     "PoolingKeywords",
     "Precision",
+    "PreparedModel",
     "Priority",
     "Progress",
     "PromptError",
@@ -127,13 +132,18 @@ __all__ = [
     "UnsupportedError",
     "Usage",
     "available_memory",
+    "capabilities_of",
     "content_text",
     "cpu_features",
     "default_kv_precision",
     "default_threads",
     "estimate_memory",
+    "find_prepared",
+    "is_hub_id",
+    "is_model_folder",
     "join_outputs",
     "kernels",
+    "list_prepared",
     "mean_nll",
     "open_checkpoint",
     "parse_json",

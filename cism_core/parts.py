@@ -77,10 +77,7 @@ def build_parts(
     return Parts(
         options=options,
         context_length=context_length,
-        capabilities=(
-            *(("completion", *template.capabilities) if model.architecture.has_head else ()),
-            *([pooler.purpose] if pooler else []),
-        ),
+        capabilities=_capabilities(checkpoint, template),
         fingerprint=engine_fingerprint(model, checkpoint, source),
         notices=notices,
         template=template,
@@ -91,6 +88,12 @@ def build_parts(
         scheduler=Scheduler(cache, limits, _first_pacer(model)),
         proposer=Proposer(drafter),
     )
+
+
+def capabilities_of(checkpoint: Checkpoint, chat_template: str | None = None) -> tuple[Capability, ...]:
+    """What an engine of this checkpoint would be able to do. Reads no weights."""
+    source = chat_template or checkpoint.chat_template
+    return _capabilities(checkpoint, ChatTemplate(source, checkpoint.tokenizer))
 
 
 def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts, revision: str | None) -> EngineInfo:
@@ -118,6 +121,13 @@ def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts, revision: st
         notices=parts.notices,
         draft_model=parts.draft.model_id if parts.draft else None,
         capabilities=parts.capabilities,
+    )
+
+
+def _capabilities(checkpoint: Checkpoint, template: ChatTemplate) -> tuple[Capability, ...]:
+    return (
+        *(("completion", *template.capabilities) if checkpoint.architecture.has_head else ()),
+        *([checkpoint.pooler.purpose] if checkpoint.pooler else []),
     )
 
 

@@ -12,7 +12,7 @@ from cism_core.api.options import Progress
 from cism_core.loading import pooling, safetensors, text_files
 from cism_core.loading.description import Description, describe
 from cism_core.loading.folder import MODULES_FILE, OPTIONAL_FILES, REQUIRED_FILES, check_listing
-from cism_core.loading.hub import find_snapshot
+from cism_core.loading.hub import DEFAULT_REVISION, find_snapshot, with_owner
 from cism_core.loading.identity import FileVersion, checkpoint_identity, file_version
 from cism_core.loading.tensors import balance_head, plain_names, random_tensors, stored_tensors
 from cism_core.spec.architecture import Architecture
@@ -40,6 +40,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_digest: str = ""  # of its contents alone, unlike `identity`
     file_versions: dict[str, FileVersion] = {}  # of each file that was read, or would have been if it existed
     pooler: Pooler | None = None  # if it embeds or reranks
+    revision: str | None = None  # the branch, tag or commit that was asked for; None for a folder
 
     def files_changed(self) -> bool:
         """Whether a file has been changed, added or removed since it was opened. Reads none of them."""
@@ -58,7 +59,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Finds or downloads a model, and checks its files. Raises `ModelError`.
 
-    A `Path` is always a folder. A string is one if it exists, and otherwise a Hugging Face id.
+    A `Path` is always a folder. A string is one if it exists, and otherwise a Hugging Face id, whose
+    owner may be left out if only one downloaded model has the name.
     """
     folder = Path(os.path.abspath(os.path.expanduser(model)))
     local = isinstance(model, Path) or (model != "" and os.path.exists(folder))
@@ -66,6 +68,7 @@ def open_checkpoint(
     notices: tuple[str, ...] = ()
     try:
         if not local:
+            model_id = with_owner(model_id, revision, weights=not random_weights)
             folder, notices = find_snapshot(
                 model_id,
                 revision,
@@ -78,7 +81,8 @@ def open_checkpoint(
             raise ModelError("it is not a folder; name the folder that holds config.json and the weights")
         elif revision:
             raise ModelError("it is a folder, which has no revisions; leave out --revision")
-        return _open_folder(model_id, folder, random_weights, notices)
+        checkpoint = _open_folder(model_id, folder, random_weights, notices)
+        return checkpoint if local else replace(checkpoint, revision=revision or DEFAULT_REVISION)
     except ModelError as error:
         raise ModelError(f"Cannot load {model_id!r}: {error}.") from None
     except OSError as error:

@@ -1,6 +1,8 @@
 """Which files make a model, and why a folder that lacks them is refused."""
 
+import os
 from collections.abc import Collection
+from pathlib import Path
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.safetensors import INDEX_FILE, SINGLE_FILE
@@ -21,6 +23,11 @@ OPTIONAL_FILES = (
     INDEX_FILE,
 )
 USE_THE_ORIGINAL = "name the safetensors original instead, which CISM quantises itself"
+
+
+def is_model_folder(folder: str | Path) -> bool:
+    """Whether a folder is meant as a model, by the names of its files. Opening it may yet fail."""
+    return os.path.isfile(Path(folder, "config.json"))
 
 
 def check_listing(names: Collection[str], *, weights: bool) -> None:

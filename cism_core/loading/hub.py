@@ -4,7 +4,7 @@ huggingface_hub is imported only where it is used: a folder needs none of it, an
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from cism_core.loading.pooling import module_files
 from cism_core.loading.safetensors import weight_files
 from cism_core.loading.text_files import read_chat_template
 
+DEFAULT_REVISION = "main"
+
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -25,6 +27,51 @@ class Snapshot(NamedTuple):
 
     folder: Path  # named after the commit
     notices: tuple[str, ...] = ()
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a name has the form of a Hugging Face id, with its owner or without."""
+    return _REPOSITORY_ID.fullmatch(name) is not None
+
+
+def hub_cache() -> Path:
+    """The folder of Hugging Face's cache."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def cached_snapshots() -> Iterator[tuple[str, Path]]:
+    """The id and the folder of every commit of a model in the cache."""
+    for folder in hub_cache().glob("models--*/snapshots/*"):
+        yield folder.parent.parent.name.removeprefix("models--").replace("--", "/"), folder
+
+
+def references_to(snapshot: Path) -> set[str]:
+    """The branches and tags that pointed to a cached commit when they were last fetched."""
+    references = snapshot.parent.with_name("refs")
+    return {
+        str(path.relative_to(references))
+        for path in references.rglob("*")
+        if path.is_file() and path.read_bytes().strip() == snapshot.name.encode()
+    }
+
+
+def with_owner(name: str, revision: str | None, *, weights: bool) -> str:
+    """The id of the one downloaded model that a name without an owner fits; or else the name as it is."""
+    if "/" in name or not is_hub_id(name):
+        return name
+    fitting = {
+        repository
+        for repository, _ in cached_snapshots()
+        if repository.rpartition("/")[2].lower() == name.lower()
+        and _cached_folder(repository, _checked(revision), weights)
+    }
+    if name in fitting or not fitting:
+        return name
+    if len(fitting) > 1:
+        raise ModelError(f"it could be {' or '.join(sorted(fitting))}; give one of those")
+    return fitting.pop()
 
 
 def find_snapshot(
@@ -39,11 +86,9 @@ def find_snapshot(
     """Finds the model, and fetches what the cache lacks. `check` may refuse it ahead of its weights."""
     from huggingface_hub import constants
 
-    if not _REPOSITORY_ID.fullmatch(repository):
+    if not is_hub_id(repository):
         raise ModelError("there is no such folder, and it is not a Hugging Face id like owner/name")
-    revision = revision or "main"
-    if not revision.isprintable() or revision.startswith("/") or ".." in revision:
-        raise ModelError(f"{revision!r} is not a revision; give a branch, a tag or a commit")
+    revision = _checked(revision)
     offline = None
     if local_files_only or constants.HF_HUB_OFFLINE:
         offline = "--local-files-only" if local_files_only else "HF_HUB_OFFLINE"
@@ -58,13 +103,19 @@ def find_snapshot(
     return Snapshot(download(repository, revision, weights=weights, check=check, progress=progress))
 
 
+def _checked(revision: str | None) -> str:
+    if revision and (not revision.isprintable() or revision.startswith("/") or ".." in revision):
+        raise ModelError(f"{revision!r} is not a revision; give a branch, a tag or a commit")
+    return revision or DEFAULT_REVISION
+
+
 def _cached_folder(repository: str, revision: str, weights: bool) -> Path | None:
     """The revision's folder, if it holds all the files without which a model cannot load."""
-    from huggingface_hub import constants, errors
+    from huggingface_hub import errors
     from huggingface_hub.file_download import repo_folder_name, try_to_load_from_cache
 
     try:
-        home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+        home = hub_cache() / repo_folder_name(repo_id=repository, repo_type="model")
     except errors.HFValidationError:
         return None
     reference = home / "refs" / revision

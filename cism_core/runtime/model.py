@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -23,9 +22,9 @@ from cism_core.native.transformer import Transformer
 from cism_core.runtime.kv_memory import KvMemory
 from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import Chunk, Reading
-from cism_core.weights.calibration import KV_TOKENS, calibrate
+from cism_core.weights.calibration import KV_TOKENS
+from cism_core.weights.filling import fill_weights
 from cism_core.weights.packed import Weights
-from cism_core.weights.packed_cache import PackedFile
 from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_packing
 
 # Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
@@ -74,7 +73,6 @@ class Model:
         self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
         self.kernel = _choose_kernel(kernel)
         self.quantization = _DESCRIPTIONS[precision]
-        self.cache_path: Path | None = None  # where the packed weights are on disk, if they are
         threads = machine.default_threads()[0] if threads is None else _checked_threads(threads)
         if precision.startswith("hybrid") and not self.architecture.has_head:
             raise SettingError(
@@ -84,7 +82,10 @@ class Model:
         _check_memory(checkpoint, precision)
 
         weights = Weights(plan_packing(checkpoint.architecture, precision))
-        checksum = self._load(checkpoint, weights, threads, progress or (lambda stage, done: None))
+        # `cache_path` is where the packed weights are on disk, if they are.
+        checksum, self.cache_path = fill_weights(
+            weights, checkpoint, precision, self.kernel, threads, progress
+        )
         self.body_bits = body_bits(weights.plan)
         self.decode_bytes = decode_bytes(weights.plan)
         self.multiplications_per_token = self.architecture.multiplications_per_token
@@ -109,21 +110,6 @@ class Model:
             quantise_activations=self.act_precision == "int8",
             kv_precision=self.kv_precision,
         )
-
-    def _load(self, checkpoint: Checkpoint, weights: Weights, threads: int, progress: Progress) -> str:
-        """Fills the weights, and gives their checksum."""
-        worth_caching = self.precision != "fp32" and not checkpoint.random_weights
-        packed_file = PackedFile(checkpoint, self.precision, weights) if worth_caching else None
-        if packed_file and (checksum := packed_file.load(threads)):
-            self.cache_path = packed_file.path
-            return checksum
-        calibrated = worth_caching and any(place.four_bit for place in weights.plan)
-        importance = calibrate(checkpoint, weights, self.kernel, threads, progress) if calibrated else {}
-        weights.fill(checkpoint.tensors, importance, self.kernel, threads, progress)
-        checksum = weights.checksum(threads)
-        if packed_file and packed_file.save(checksum):
-            self.cache_path = packed_file.path
-        return checksum
 
     @contextmanager
     def _locked(self) -> Iterator[Transformer]:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from io import BufferedIOBase
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,10 @@ class Weights:
                     pack(source.read(start, stop), importance.get(place.name), piece, kernel, threads)
                     progress("packing", (done + place.size * stop / rows) / total)
             done += place.size
+
+    def read(self, file: BufferedIOBase, threads: int) -> str | None:
+        """Fills the memory from the rest of a file, and gives its checksum; None if the file is short."""
+        return self.checksum(threads) if file.readinto(self.memory.data) == self.memory.size else None
 
     def checksum(self, threads: int) -> str:
         """A CRC for each 8 MiB, in hex. It guards against damage, not forgery."""
