@@ -27,7 +27,7 @@ from cism_core.weights.packed_cache import (
 # is gone. "unknown": the first release packed it, from a folder of which it kept no record.
 PreparedState = Literal["ready", "outdated", "missing", "unknown"]
 
-# The first release marked no pins, so its files stay until they have gone unread for this long.
+# The first release marked no pins, so its files stay this long after the next, for a load to mark them.
 _UNMARKED_SECONDS = 30 * 24 * 3600
 _log = logging.getLogger("cism")
 
@@ -116,7 +116,7 @@ def supersede(checkpoint: Checkpoint, packed: PackedName) -> None:
         for other in packed_names():
             if other == packed or (other.model, other.precision) != (packed.model, packed.precision):
                 continue
-            origin, status = _recorded_origin(other), other.path.stat()
+            origin = _recorded_origin(other)
             folder = origin[1] if origin else commits.get(other.folder)
             if (
                 not folder
@@ -125,7 +125,7 @@ def supersede(checkpoint: Checkpoint, packed: PackedName) -> None:
                 or pin_of(other.path).exists()
             ):
                 continue
-            if origin or time.time() - max(status.st_atime, status.st_mtime) > _UNMARKED_SECONDS:
+            if origin or time.time() - packed.path.stat().st_mtime > _UNMARKED_SECONDS:
                 remove_packed(other.path)
                 _log.info("Removed the packed weights of %s at %s.", checkpoint.model_id, folder.name)
 

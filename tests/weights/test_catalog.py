@@ -109,12 +109,12 @@ def test_a_pinned_revision_is_never_replaced(snapshot, revision):
     assert listed() == [("tiny/llama", None, "int8", "ready"), ("tiny/llama", revision, "int8", "ready")]
 
 
-def test_a_file_that_may_have_been_pinned_under_the_first_release_stays_until_it_is_long_unread(snapshot):
+def test_a_file_that_may_have_been_pinned_under_the_first_release_stays_for_a_while(snapshot):
     old = as_first_released(pack("tiny/llama"))
     move_main(snapshot)
-    pack("tiny/llama")
+    new = pack("tiny/llama")
     assert old.exists()
-    os.utime(old, (1, 1))
+    os.utime(new, (1, 1))
     pack("tiny/llama")
     assert not old.exists()
 
