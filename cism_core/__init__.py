@@ -16,6 +16,7 @@ from cism_core.api.errors import (
     UnsupportedError,
 )
 from cism_core.api.options import (
+    MAX_DEFAULT_KV_MB,
     ActPrecision,
     Capability,
     DraftLength,
@@ -45,6 +46,7 @@ from cism_core.api.params import (
     ToolChoice,
 )
 from cism_core.engine import Engine
+from cism_core.footprint import Footprint, estimate_footprint
 from cism_core.host.heap import trim_heap, use_one_heap
 from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
@@ -67,6 +69,7 @@ from cism_core.weights.catalog import PreparedModel, find_prepared, list_prepare
 from cism_core.weights.precisions import PRECISIONS
 
 __all__ = [
+    "MAX_DEFAULT_KV_MB",
     "MAX_POOLED_INPUTS",
     "MAX_TOP_LOGPROBS",
     "PRECISIONS",
@@ -89,6 +92,7 @@ __all__ = [
     "EngineKeywords",
     "EngineOptions",
     "FinishReason",
+    "Footprint",
     "GenerationError",
     "Grammar",
     "GrammarError",
@@ -137,6 +141,7 @@ __all__ = [
     "cpu_features",
     "default_kv_precision",
     "default_threads",
+    "estimate_footprint",
     "estimate_memory",
     "find_prepared",
     "is_hub_id",

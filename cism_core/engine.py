@@ -33,12 +33,14 @@ from cism_core.cache.disk import FLUSH_SECONDS
 from cism_core.constraints.compiler import Compiler
 from cism_core.constraints.constraint import GrammarBudget
 from cism_core.core import Core
+from cism_core.footprint import Sizes, footprint_of
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.parts import Parts, build_parts, engine_info
 from cism_core.pooling import InputType, Pooled, PoolPreparer, pooling_params
 from cism_core.preparation import Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model
+from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.draft_model import DraftModel, load_draft_model
 from cism_core.step import Step
 from cism_core.text.chat import gather_variables
@@ -165,6 +167,18 @@ class Engine:
     def info(self) -> EngineInfo:
         """What is loaded, and how it is set up. It can still be read after `close`."""
         return engine_info(self._checkpoint, self.model, self._core.parts, self._revision)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that it may come to use, as `estimate_footprint` reckons it."""
+
+        def sizes(model: Model) -> Sizes:
+            return Sizes(model.architecture, model.weight_bytes, model.kv_bytes_per_token)
+
+        parts = self._core.parts
+        draft = sizes(parts.draft.model) if parts.draft else None
+        footprint = footprint_of(sizes(self.model), draft, parts.context_length)
+        return footprint.total_bytes(footprint.cache_mb_for(parts.cache.num_blocks * BLOCK_SIZE))
 
     def stats(self) -> Stats:
         """The batch and the cache now, and totals since the engine was loaded or configured."""

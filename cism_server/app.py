@@ -63,6 +63,8 @@ def create_app(
         app[SERVICE].started.set()
 
     app = build_app(settings)
+    if (budget := app[SERVICE].budget).is_stated:
+        budget.check_room("Serving these engines", sum(engine.memory_bytes for engine in {*served.values()}))
     app.on_startup.append(add_models)
     return app
 

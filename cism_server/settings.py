@@ -67,7 +67,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model_dir: Annotated[
         str | None, Option("model", "FOLDER", "folder whose models may be loaded over HTTP")
     ] = None
+    on_demand: Annotated[
+        bool, Option("model", "", "load prepared models, and those in --model-dir, when requests name them")
+    ] = False
+    idle_unload: Annotated[
+        Seconds, Option("model", "SECONDS", "unload a model that was loaded on demand after this; 0 is never")
+    ] = 600
 
+    memory_mb: Annotated[
+        Annotated[float, Meta(gt=0, le=2**30)] | None,
+        Option(
+            "machine", "MB", "budget for all models and their caches (default: nine tenths of free memory)"
+        ),
+    ] = None
     lock_pages: Annotated[bool, Option("machine", "", "keep the weights from being paged out")] = False
     keep_warm: Annotated[
         Seconds, Option("machine", "SECONDS", "read the weights this often while idle; 0 is off")
@@ -116,6 +128,9 @@ class ServerKeywords(EngineKeywords, total=False):
     shutdown_grace: float
     served_name: str | Sequence[str]
     model_dir: str | os.PathLike[str] | None
+    on_demand: bool
+    idle_unload: float
+    memory_mb: float | None
     lock_pages: bool
     keep_warm: float
     server_tools: str | Sequence[str]
@@ -236,8 +251,13 @@ def _parse(value: object, kind: inspect.Type) -> object:
     return value
 
 
+def is_template(value: str) -> bool:
+    """Whether a value of `chat_template` is Jinja source, and not the name of a file."""
+    return "{{" in value or "{%" in value
+
+
 def _read_template(value: str) -> str:
-    if "{{" in value or "{%" in value:
+    if is_template(value):
         return value
     try:
         return Path(value).read_text(encoding="utf-8-sig")

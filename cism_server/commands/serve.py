@@ -22,19 +22,18 @@ from aiohttp import web
 from cism_core import Capability, SettingError, use_one_heap
 from cism_server.app import build_app, served_names
 from cism_server.commands.flags import MODEL_HELP, add_flags, read_flags
-from cism_server.commands.progress import load_showing_progress
+from cism_server.commands.progress import load_showing_progress, shown_progress
 from cism_server.http.guards import is_loopback
 from cism_server.http.keys import SERVICE
 from cism_server.serving.log import log
 from cism_server.serving.recipe import Recipe
 from cism_server.serving.registry import ServedModel
-from cism_server.serving.service import Service
+from cism_server.serving.service import SAVE_SECONDS, Service
 from cism_server.settings import SERVE_OPTIONS, Settings
 
 _BACKLOG = 1024
 _OPEN_FILES = 65536
 _FILE_WARNING_SECONDS = 60
-_SAVE_SECONDS = 5  # for the prompt cache's last writes
 _EXIT_SECONDS = 1
 # A first request for each kind of model. A decoder that was tuned to embed or rerank can often generate too.
 _EXAMPLES: dict[Capability, tuple[str, dict[str, object]]] = {
@@ -46,8 +45,8 @@ _EXAMPLES: dict[Capability, tuple[str, dict[str, object]]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the command's models and flags."""
-    parser.add_argument("models", metavar="MODEL", nargs="*", help=MODEL_HELP)
-    parser.usage = "cism serve MODEL [MODEL ...] [options]"
+    parser.add_argument("models", metavar="MODEL", nargs="*", help=f"{MODEL_HELP}; with none, --on-demand")
+    parser.usage = "cism serve [MODEL ...] [options]"
     parser.epilog = "Each option can also be set as CISM_<NAME>, such as CISM_MAX_BATCH; MODEL as CISM_MODEL."
     add_flags(parser, SERVE_OPTIONS)
 
@@ -55,9 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Serves until a signal comes or the engine fails. Returns the exit status."""
     models = arguments.models or [name for name in os.environ.get("CISM_MODEL", "").split(",") if name]
+    given = read_flags(arguments, SERVE_OPTIONS)
     if not models:
-        raise SettingError(f"name a model to serve: {MODEL_HELP}")
-    settings = Settings.of(read_flags(arguments, SERVE_OPTIONS))
+        given["on_demand"] = True
+        for name in {"served_name", "revision", "draft_model"} & given.keys():
+            raise SettingError(f"{SERVE_OPTIONS[name].flag} is for a MODEL, and none is named")
+    settings = Settings.of(given)
     log.setLevel(settings.log_level.upper())
     _raise_file_limit()
     use_one_heap()
@@ -100,7 +102,7 @@ async def _serve(listener: socket.socket, models: dict[str, str], settings: Sett
     finally:
         await service.drain()  # still listening, so that /ready can answer 503
         await runner.cleanup()
-    deadline_to_save = time.monotonic() + min(settings.shutdown_grace, _SAVE_SECONDS)
+    deadline_to_save = time.monotonic() + min(settings.shutdown_grace, SAVE_SECONDS)
     for model in service.registry.models.values():
         model.engine.flush_prompt_cache(max(deadline_to_save - time.monotonic(), 0))
     status = 1 if service.runner.died.is_set() else 0
@@ -156,16 +158,36 @@ def _watch_signals(service: Service) -> asyncio.Event:
 
 async def _load(service: Service, models: dict[str, str], port: int) -> None:
     settings, served = service.settings, service.registry.models
-    for name, source in models.items():
-        recipe = Recipe(name, source, settings.load_options, settings.engine_options, len(models) > 1)
-        engine = await service.runner.call(partial(load_showing_progress, recipe))
-        _describe(await service.registry.add(name, engine))
-    precision = settings.load_options.precision
-    if all(model.engine.info.precision != precision for model in served.values()):
-        raise SettingError(f"none of these models can run at {precision}; choose int8 or fp32")
+    if models:
+        await _load_named(service, models)
+    listings = await service.library.listings()
+    if settings.on_demand:
+        log.info(
+            "Loading on demand, within %d MB: %s",
+            service.budget.limit >> 20,
+            ", ".join(listings) or "no model yet. Add one with `cism prepare MODEL`.",
+        )
     gc.freeze()  # collections stall every stream, so spare them what was built at start-up
     service.started.set()
-    _announce(settings, port, next(iter(served.values())))
+    _announce(settings, port, next(iter(served.values()), None))
+
+
+async def _load_named(service: Service, models: dict[str, str]) -> None:
+    settings, call = service.settings, service.runner.call
+    recipes, footprints = [], []
+    for name, source in models.items():
+        recipe = Recipe(name, source, settings.load_options, settings.engine_options, len(models) > 1)
+        with shown_progress() as progress:
+            recipe, footprint = await call(partial(recipe.sized, progress))
+        recipes.append(recipe)
+        footprints.append(footprint)
+    shares = service.budget.shares_at_start(footprints, settings.engine_options.kv_cache_mb)
+    for recipe, share in zip(recipes, shares, strict=True):
+        engine = await call(partial(load_showing_progress, recipe.within(share)))
+        _describe(await service.registry.add(recipe.name, engine, share=share))
+    precision = settings.load_options.precision
+    if all(recipe.load_options.precision != precision for recipe in recipes):
+        raise SettingError(f"none of these models can run at {precision}; choose int8 or fp32")
 
 
 def _describe(model: ServedModel) -> None:
@@ -183,7 +205,7 @@ def _describe(model: ServedModel) -> None:
         log.warning(notice)
 
 
-def _announce(settings: Settings, port: int, model: ServedModel) -> None:
+def _announce(settings: Settings, port: int, model: ServedModel | None) -> None:
     def url(host: str) -> str:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -191,6 +213,8 @@ def _announce(settings: Settings, port: int, model: ServedModel) -> None:
         log.warning("There is no --api-key: whoever can reach this address can use the models.")
     reachable = url("localhost" if settings.host in ("0.0.0.0", "::") else settings.host)
     key = ' -H "Authorization: Bearer $CISM_API_KEY"' if settings.api_key else ""
-    route, fields = next(example for purpose, example in _EXAMPLES.items() if model.can_do(purpose))
-    body = shlex.quote(json.dumps({"model": model.name, **fields}))
-    log.info("Serving on %s. Try:\n  curl %s%s%s -d %s", url(settings.host), reachable, route, key, body)
+    request = f"/v1/models{key}"
+    if model is not None:
+        route, fields = next(example for purpose, example in _EXAMPLES.items() if model.can_do(purpose))
+        request = f"{route}{key} -d {shlex.quote(json.dumps({'model': model.name, **fields}))}"
+    log.info("Serving on %s. Try:\n  curl %s%s", url(settings.host), reachable, request)

@@ -1,6 +1,6 @@
 """Letting a request in: only while the server serves, with a claim on memory, and then to a model's queue."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 from cism_core import Capability
 from cism_server.http.guards import is_always_open
 from cism_server.http.keys import SERVICE
-from cism_server.serving.job import Job
+from cism_server.serving.job import Job, LongWait
 from cism_server.serving.lanes import Claim
 
 CLAIM = web.RequestKey("claim", Claim)
@@ -37,7 +37,11 @@ async def when_serving(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 def admit(
-    request: web.Request, model: str | None, id_prefix: str, purpose: Capability | None = None
-) -> AbstractContextManager[Job]:
-    """A place in the queue for a request whose body has been read. See `Service.admit`."""
-    return request.app[SERVICE].admit(model, id_prefix, request[CLAIM], purpose)
+    request: web.Request,
+    model: str | None,
+    id_prefix: str,
+    purpose: Capability | None = None,
+    long_wait: LongWait | None = None,
+) -> AbstractAsyncContextManager[Job]:
+    """A place in the queue for a request whose body has been read, and its model. See `Service.admit`."""
+    return request.app[SERVICE].admit(model, id_prefix, request[CLAIM], purpose, long_wait)

@@ -1,6 +1,7 @@
 """Writing to clients that may have stopped reading: whole replies, and server-sent events."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from typing import Self
@@ -74,19 +75,33 @@ async def _in_time(request: web.Request, write: Awaitable[None]) -> None:
 class EventStream:
     """A response of server-sent events that sends comments while it has nothing else to send."""
 
-    def __init__(self, request: web.Request, headers: Mapping[str, str]) -> None:
-        self.response = web.StreamResponse(headers={**_STREAM_HEADERS, **headers})
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=_STREAM_HEADERS)
         self._request = request
         self._loop = asyncio.get_running_loop()
-        self._last_sent = self._loop.time()
+        self._last_sent = -math.inf
+        self._keepalive: asyncio.Task[None] | None = None
 
-    async def __aenter__(self) -> Self:
-        await self.response.prepare(self._request)
-        self._keepalive = asyncio.create_task(self._keep_alive(self._request.app[SETTINGS].sse_keepalive))
+    def __enter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        self._keepalive.cancel()
+    def __exit__(self, *_: object) -> None:
+        if self._keepalive is not None:
+            self._keepalive.cancel()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its headers are out, so that an error can only be an event."""
+        return self._keepalive is not None
+
+    async def open(self, headers: Mapping[str, str], *, overdue: bool = False) -> None:
+        """Sends the headers, unless they are out. An `overdue` stream gets its first comment at once."""
+        if not self.is_open:
+            self.response.headers.update(headers)
+            await self.response.prepare(self._request)
+            if not overdue:
+                self._last_sent = self._loop.time()
+            self._keepalive = asyncio.create_task(self._keep_alive(self._request.app[SETTINGS].sse_keepalive))
 
     async def send(self, data: bytes) -> None:
         """Writes events. Raises `ConnectionError` if the client has left, or takes too long to read."""
@@ -100,6 +115,6 @@ class EventStream:
     async def _keep_alive(self, interval: float) -> None:
         with suppress(ConnectionError):
             while interval:
-                await asyncio.sleep(self._last_sent + interval - self._loop.time())
+                await asyncio.sleep(max(0, self._last_sent + interval - self._loop.time()))
                 if self._loop.time() >= self._last_sent + interval:
                     await self.send(b": keep-alive\n\n")

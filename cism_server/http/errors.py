@@ -37,6 +37,8 @@ _STATUS = {
     "queue_timeout": 503,
     "server_unavailable": 503,
     "generation_failed": 503,
+    "insufficient_memory": 503,
+    "model_load_failed": 503,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _MAX_MESSAGE = 2000  # characters: a message may quote the request
@@ -100,14 +102,19 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return response
 
 
-def _refuse(request: web.Request, error: ApiError) -> web.Response:
+def record_refusal(request: web.Request, error: ApiError) -> None:
+    """Counts and logs a request that is refused."""
     request.app[SERVICE].metrics.errors.labels(error.code).inc()
-    response = error_response(error)
     # The message may quote the prompt, and the query may hold a key, so neither is logged.
     http_log.info(
         "Refused %s %.100s status=%d code=%s param=%.100s",
-        *(request.method, request.rel_url.raw_path, response.status, error.code, error.param or "-"),
+        *(request.method, request.rel_url.raw_path, _STATUS[error.code], error.code, error.param or "-"),
     )
+
+
+def _refuse(request: web.Request, error: ApiError) -> web.Response:
+    record_refusal(request, error)
+    response = error_response(error)
     if not request.content.is_eof():
         response.force_close()
     return response

@@ -10,6 +10,7 @@ from cism_core import AbortedError
 from cism_server.measure.workbench import Workbench
 from cism_server.serving.errors import ApiError, failure_reason
 from cism_server.serving.lanes import return_memory
+from cism_server.serving.loader import Loader
 from cism_server.serving.log import log
 from cism_server.serving.runner import Runner
 
@@ -48,7 +49,8 @@ class Measurements:
     One counts as running until its copy's memory is returned, so there are never two copies.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, loader: Loader) -> None:
+        self._loader = loader
         self._runner = runner
         self._latest: dict[BenchKind, BenchStatus[Any]] = {}
         self._running: _Running | None = None
@@ -70,7 +72,7 @@ class Measurements:
         def report(stage: str, fraction: float) -> None:
             state.progress = Stage(stage, fraction)
 
-        bench = Workbench(self._runner.call, report)
+        bench = Workbench(self._runner.call, report, self._loader.private_copy)
         self._running = _Running(kind, bench, asyncio.create_task(self._run(kind, work, bench)))
 
     async def cancel(self, kind: BenchKind) -> None:

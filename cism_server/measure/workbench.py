@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from cism_core import AbortedError, Engine, Progress, Request, SamplingParams, m
 from cism_server.serving.recipe import Recipe
 
 OnEngineThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+# Given a recipe, a report of progress, and a test of whether the copy is still wanted
+LoadCopy = Callable[[Recipe, Progress, Callable[[], bool]], AbstractAsyncContextManager[Engine]]
 
 _SLICE_SECONDS = 0.1  # of steps, after which the served models get the engine thread back
 
@@ -25,11 +27,19 @@ class Speed(msgspec.Struct):
     spec_accept_rate: float | None = None
 
 
+@asynccontextmanager
+async def _load_alone(recipe: Recipe, progress: Progress, _: Callable[[], bool]) -> AsyncIterator[Engine]:
+    yield await recipe.load_in_background(progress)
+
+
 class Workbench:
     """What a measurement works with: the engine thread, a report of its progress, and a signal to stop."""
 
-    def __init__(self, on_engine_thread: OnEngineThread, progress: Progress) -> None:
+    def __init__(
+        self, on_engine_thread: OnEngineThread, progress: Progress, load_copy: LoadCopy = _load_alone
+    ) -> None:
         self.cancel = threading.Event()
+        self._load_copy = load_copy
         self._on_engine_thread = on_engine_thread
         self._progress = progress
 
@@ -46,13 +56,12 @@ class Workbench:
     @asynccontextmanager
     async def copy(self, recipe: Recipe, progress: Progress) -> AsyncIterator[Engine]:
         """An engine that lasts as long as the block. `progress` should call `report`."""
-        engine = await recipe.configured(prefix_cache=False, prompt_cache_dir=None).load_in_background(
-            progress
-        )
-        try:
-            yield engine
-        finally:
-            await self._on_engine_thread(engine.close)
+        private = recipe.configured(prefix_cache=False, prompt_cache_dir=None)
+        async with self._load_copy(private, progress, lambda: not self.cancel.is_set()) as engine:
+            try:
+                yield engine
+            finally:
+                await self._on_engine_thread(engine.close)
 
     async def time(self, engine: Engine, prompt: list[int], tokens: int, spec_k: int = 0) -> Speed:
         """Times a greedy generation. Only its own steps count, not other models' between them."""

@@ -1,6 +1,5 @@
 """The operator's routes: managing models, and measuring them."""
 
-import asyncio
 from collections.abc import AsyncIterator
 
 from aiohttp import web
@@ -13,11 +12,8 @@ routes = [*management.routes, *residency.routes, *benchmark.routes]
 
 
 async def lifetime(app: web.Application) -> AsyncIterator[None]:
-    """Holds the work that outlives its request, and ends it with the server."""
-    loader = app[management.LOADER] = management.Loader(app[SERVICE])
-    measurements = app[benchmark.MEASUREMENTS] = Measurements(app[SERVICE].runner)
+    """Holds the measurements, which outlive their requests, and ends them with the server."""
+    service = app[SERVICE]
+    measurements = app[benchmark.MEASUREMENTS] = Measurements(service.runner, service.loader)
     yield
     await measurements.close()
-    if loader.task is not None:
-        loader.task.cancel()
-        await asyncio.wait([loader.task])

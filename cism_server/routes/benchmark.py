@@ -15,9 +15,9 @@ from cism_server.http.openapi import describe
 from cism_server.measure.background import BenchKind, BenchStatus, Measurements
 from cism_server.measure.shootout import ShootoutResult, shootout
 from cism_server.measure.sweep import SweepPlan, SweepResult, sweep
-from cism_server.routes.management import Name
+from cism_server.routes.load_options import Name
 from cism_server.serving.errors import ApiError
-from cism_server.serving.recipe import find_recipe
+from cism_server.serving.recipe import recipe_of
 
 routes = web.RouteTableDef()
 
@@ -46,9 +46,8 @@ async def start_benchmark(request: web.Request) -> web.Response:
     """Start a sweep over thread counts, speculation and activation precision."""
     body = await read_body(request, BenchRequest)
     service = request.app[SERVICE]
-    recipe = find_recipe(body.model, service.registry, service.settings, "completion").as_asked(
-        precision=body.precision, threads=body.threads
-    )
+    present = await service.find_recipe(body.model, "completion")
+    recipe = present.as_asked(precision=body.precision, threads=body.threads)
     if (served := service.registry.models.get(recipe.name)) and not served.can_do("completion"):
         raise ApiError(
             "unsupported", f"The benchmark times generation, and {served.name} generates no text.", "model"
@@ -81,10 +80,10 @@ async def start_shootout(request: web.Request) -> web.Response:
     """Start measuring speed, size and perplexity at each precision."""
     body = await read_body(request, ShootoutRequest)
     service = request.app[SERVICE]
-    with admit(request, body.model, "shootout-", "completion") as job:
+    async with admit(request, body.model, "shootout-", "completion") as job:
         # A text that cannot be scored is refused before any load.
         await job.prepare(partial(job.engine.prepare_nll, body.text, cancel=job.cancel))
-        recipe = find_recipe(job.model.name, service.registry, service.settings)
+        recipe = recipe_of(job.model, service.settings)
     result = ShootoutResult(recipe.name)
     work = partial(shootout, recipe, body.text, result)
     request.app[MEASUREMENTS].start("shootout", recipe.name, work, result)

@@ -1,47 +1,38 @@
 """Loading, unloading and tuning models while the server runs."""
 
-import asyncio
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 from aiohttp import web
 
-from cism_core import ActPrecision, KvPrecision, Precision, ThreadCount
 from cism_server.http.body import json_response, read_body
 from cism_server.http.guards import operator
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.measure.background import Stage
-from cism_server.serving.errors import ApiError, failure_reason
-from cism_server.serving.lanes import return_memory
+from cism_server.routes.load_options import LoadRequest, options_in, with_options
+from cism_server.serving.errors import ApiError
+from cism_server.serving.loader import Loader
 from cism_server.serving.log import log
-from cism_server.serving.recipe import Recipe, find_recipe
+from cism_server.serving.names import full_name
+from cism_server.serving.recipe import Recipe, recipe_of
+from cism_server.serving.registry import ServedModel
 from cism_server.serving.service import Service
 from cism_server.settings import Seconds
 
 routes = web.RouteTableDef()
-
-_FAILURES_KEPT = 16
-
-Name = Annotated[str, msgspec.Meta(max_length=255, pattern=r"^[^\x00-\x1f\x7f]+(?!\n)$")]
-
-
-class LoadRequest(msgspec.Struct):
-    """A model to load, and the options that are to change."""
-
-    model: Name | None = None
-    precision: Precision | None = None
-    act_precision: ActPrecision | None = None
-    kv_precision: KvPrecision | None = None
-    revision: Name | None = None
-    threads: ThreadCount | None = None
-    trust_remote_code: bool | None = None
 
 
 class UnloadRequest(msgspec.Struct):
     """The model to unload."""
 
     model: str | None = None
+
+
+class DismissRequest(msgspec.Struct):
+    """The model whose failed load is to be forgotten."""
+
+    model: str
 
 
 class ModelStatus(msgspec.Struct):
@@ -52,7 +43,7 @@ class ModelStatus(msgspec.Struct):
 
 
 class Loads(msgspec.Struct):
-    """The load under way, and those that failed."""
+    """The loads under way, and those that failed."""
 
     loading: dict[str, str]  # "loading", or "failed: " and the reason
     progress: dict[str, Stage]
@@ -77,79 +68,55 @@ class Runtime(msgspec.Struct, omit_defaults=True):
     page_lock_error: str | None = None
 
 
-class Loader:
-    """Runs one load at a time, and remembers the latest failures."""
-
-    def __init__(self, service: Service) -> None:
-        self.task: asyncio.Task[None] | None = None
-        self.progress: dict[str, Stage] = {}  # of the load under way, if any
-        self.failures: dict[str, str] = {}
-        self._service = service
-
-    def start(self, recipe: Recipe) -> None:
-        """Starts a load in the background."""
-        self.progress[recipe.name] = Stage("open", 0)
-        self.task = asyncio.create_task(self._load(recipe))
-
-    async def _load(self, recipe: Recipe) -> None:
-        name, current = recipe.name, self.progress[recipe.name]
-
-        def report(stage: str, fraction: float) -> None:
-            current.stage, current.fraction = stage, fraction
-
-        try:
-            engine = await recipe.load_in_background(report)
-            report("switch over", 1)
-            await self._service.registry.add(name, engine)
-            log.info("Loaded %s at %s", name, recipe.load_options.precision)
-        except Exception as error:  # noqa: BLE001 - `failure_reason` logs what it does not know
-            self.failures[name] = failure_reason(error)
-            self.failures = dict(list(self.failures.items())[-_FAILURES_KEPT:])
-            log.warning("Loading %s failed: %s", name, self.failures[name])
-        finally:
-            del self.progress[name]
-
-
-LOADER = web.AppKey("loader", Loader)
-
-
 @routes.post("/v1/models/load")
 @operator
 @describe(LoadRequest, ModelStatus, status=202)
 async def load(request: web.Request) -> web.Response:
     """Load a model, or reload one whose settings or files have changed."""
     body = await read_body(request, LoadRequest)
-    service, loader = request.app[SERVICE], request.app[LOADER]
+    service = request.app[SERVICE]
     if body.trust_remote_code:
         raise ApiError("remote_code_disabled", "A model's own code is never run.", "trust_remote_code")
-    present = find_recipe(body.model, service.registry, service.settings)
-    wanted = present.as_asked(
-        precision=body.precision,
-        act_precision=body.act_precision,
-        kv_precision=body.kv_precision,
-        revision=body.revision,
-        threads=body.threads,
-    )
-    name = wanted.name
-    served = service.registry.models.get(name)
-    ready = served and wanted == present and name not in loader.progress and not served.engine.files_changed()
-    if not ready:
-        if loader.progress:
-            raise ApiError(
-                "load_in_progress", f"{next(iter(loader.progress))} is loading. Try again after it."
-            )
-        loader.start(wanted)
-    loader.failures.pop(name, None)
-    return json_response(ModelStatus(name, "ready" if ready else "loading"), 202)
+    options = options_in(body, service.settings)
+    wanted = with_options(await service.find_recipe(body.model), options)
+    served = service.registry.models.get(wanted.name)
+    if served and wanted.name not in service.loader.loads and _is_as_wanted(served, wanted, service):
+        service.loader.failures.pop(served.name, None)
+        served.on_demand = False
+        await served.keep(body.lock_pages, body.keep_warm)
+        return json_response(ModelStatus(served.name, "ready"), 202)
+    service.loader.start(wanted, lock_pages=body.lock_pages, keep_warm=body.keep_warm)
+    return json_response(ModelStatus(wanted.name, "loading"), 202)
+
+
+def _is_as_wanted(served: ServedModel, wanted: Recipe, service: Service) -> bool:
+    present = recipe_of(served, service.settings)
+    same = wanted == present.changed(local_files_only=wanted.load_options.local_files_only)
+    return same and not served.engine.files_changed()
 
 
 @routes.get("/v1/models/loading")
 @describe(reply=Loads)
 async def loading(request: web.Request) -> web.Response:
-    """The load under way, and those that failed."""
-    loader = request.app[LOADER]
+    """The loads under way, and those that failed."""
+    return json_response(_loads(request.app[SERVICE].loader))
+
+
+@routes.post("/v1/models/loading/dismiss")
+@operator
+@describe(DismissRequest, Loads)
+async def dismiss(request: web.Request) -> web.Response:
+    """Forget a failed load."""
+    body = await read_body(request, DismissRequest)
+    loader = request.app[SERVICE].loader
+    loader.failures.pop(body.model, None)
+    return json_response(_loads(loader))
+
+
+def _loads(loader: Loader) -> Loads:
     failed = {name: f"failed: {why}" for name, why in loader.failures.items()}
-    return json_response(Loads(failed | dict.fromkeys(loader.progress, "loading"), loader.progress))
+    progress = {name: Stage(load.stage, load.fraction) for name, load in loader.loads.items()}
+    return Loads(failed | dict.fromkeys(progress, "loading"), progress)
 
 
 @routes.post("/v1/models/unload")
@@ -159,11 +126,12 @@ async def unload(request: web.Request) -> web.Response:
     """Unload an idle model, and return its memory."""
     body = await read_body(request, UnloadRequest)
     service = request.app[SERVICE]
-    name = body.model or service.registry.get(None).name
-    if name in request.app[LOADER].progress:
+    loads = service.loader.loads
+    name = body.model and full_name(body.model, {*service.registry.models, *loads})
+    name = name or service.registry.get(body.model).name
+    if name in loads:
         raise ApiError("model_busy", f"{name} is loading. Try again after that.", "model")
     await service.registry.remove(name)
-    await service.runner.call(return_memory)  # closing returned the weights; this is for the tokenizer
     log.info("Unloaded %s", name)
     return json_response(ModelStatus(name, "unloaded"))
 

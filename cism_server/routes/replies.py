@@ -11,14 +11,17 @@ from aiohttp import web
 
 from cism_server.http.admission import admit
 from cism_server.http.body import encoded_response
-from cism_server.http.delivery import EventStream
-from cism_server.http.keys import SERVICE
+from cism_server.http.delivery import EventStream, event
+from cism_server.http.errors import error_reply, record_refusal
+from cism_server.http.keys import SERVICE, SETTINGS
 from cism_server.serving.choice import Delta
 from cism_server.serving.errors import ApiError, as_api_error
 from cism_server.serving.inputs import ReplyInput
+from cism_server.serving.job import Job, LongWait
 from cism_server.serving.reply import Reply
 from cism_server.serving.server_tools import declared_tools
 
+DONE = b"data: [DONE]\n\n"
 _MOST_BYTES_A_WRITE = 2**16
 
 
@@ -56,6 +59,11 @@ class ReplyWriter(ABC):
         """The events that end a stream which has failed."""
 
 
+def refusal_chunk(error: ApiError) -> bytes:
+    """Ends a stream of OpenAI's chunks that has had none."""
+    return event(error_reply(error)) + DONE
+
+
 async def send_reply(
     request: web.Request,
     source: ReplyInput,
@@ -64,30 +72,62 @@ async def send_reply(
     model: str | None,
     streamed: bool,
     id_prefix: str,
+    refusal: Callable[[ApiError], bytes] = refusal_chunk,
 ) -> web.StreamResponse:
-    """Admits, prepares and generates a reply, and sends it. Every refusal comes before the headers."""
-    with admit(request, model, id_prefix, source.purpose) as job:
+    """Admits, prepares and generates a reply, and sends it.
 
-        def prepare() -> tuple[Reply, ReplyWriter, int]:
-            reply = Reply(job, source, declared_tools(request.app[SERVICE].server_tools, source))
-            writer = make_writer(reply)
-            return reply, writer, writer.echoed_bytes()
+    Every refusal comes before the headers, unless a stream has had to be kept alive while its model loaded.
+    Then `refusal` gives the events that end it.
+    """
+    admitted = partial(admit, request, model, id_prefix, source.purpose)
+    if not streamed:
+        async with admitted() as job:
+            return await _whole(*await _start(request, job, source, make_writer, streamed=False))
 
-        reply, writer, echoed_bytes = await job.prepare(prepare, compiles=source.compiles)
-        await reply.start(kept=not streamed or writer.closes_with_whole, echoed_bytes=echoed_bytes)
-        headers = {"X-Request-Id": job.id}
-        if streamed:
-            async with EventStream(request, headers) as stream:
-                with suppress(ConnectionError):  # leaving the job stops its work
-                    await _stream(reply, writer, stream)
-                return stream.response
-        async for delta in reply.deltas():
-            writer.note(delta)
-        response = encoded_response(
-            await job.write(lambda: msgspec.json.encode(writer.whole()), job.reply_bytes)
-        )
-        response.headers.update(headers)
-        return response
+    with EventStream(request) as stream:
+        patience = request.app[SETTINGS].sse_keepalive
+        long_wait = LongWait(patience, lambda job_id: stream.open({"X-Request-Id": job_id}, overdue=True))
+        try:
+            async with admitted(long_wait if patience else None) as job:
+                reply, writer = await _start(request, job, source, make_writer, streamed=True)
+                await stream.open({"X-Request-Id": job.id})
+                await _stream(reply, writer, stream)
+        except Exception as error:
+            if not stream.is_open:
+                raise
+            if not isinstance(error, ConnectionError):  # leaving the job has stopped its work
+                refused = as_api_error(error)
+                record_refusal(request, refused)
+                with suppress(ConnectionError):
+                    await stream.send(refusal(refused))
+        return stream.response
+
+
+async def _start(
+    request: web.Request,
+    job: Job,
+    source: ReplyInput,
+    make_writer: Callable[[Reply], ReplyWriter],
+    *,
+    streamed: bool,
+) -> tuple[Reply, ReplyWriter]:
+    def prepare() -> tuple[Reply, ReplyWriter, int]:
+        reply = Reply(job, source, declared_tools(request.app[SERVICE].server_tools, source))
+        writer = make_writer(reply)
+        return reply, writer, writer.echoed_bytes()
+
+    reply, writer, echoed_bytes = await job.prepare(prepare, compiles=source.compiles)
+    await reply.start(kept=not streamed or writer.closes_with_whole, echoed_bytes=echoed_bytes)
+    return reply, writer
+
+
+async def _whole(reply: Reply, writer: ReplyWriter) -> web.Response:
+    job = reply.job
+    async for delta in reply.deltas():
+        writer.note(delta)
+    response = encoded_response(await job.write(lambda: msgspec.json.encode(writer.whole()), job.reply_bytes))
+    response.headers["X-Request-Id"] = job.id
+    return response
 
 
 async def _stream(reply: Reply, writer: ReplyWriter, stream: EventStream) -> None:

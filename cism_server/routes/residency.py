@@ -72,7 +72,7 @@ async def report(request: web.Request) -> web.Response:
     """Time passes over the weights with warm and cold CPU caches, and time decoding."""
     body = await read_body(request, CacheRequest)
     service = request.app[SERVICE]
-    with admit(request, body.model, "probe-", "completion") as job:
+    async with admit(request, body.model, "probe-", "completion") as job:
         params = SamplingParams(max_tokens=body.decode_tokens or 64, temperature=0, ignore_eos=True, spec_k=0)
         decoding = await job.prepare(partial(job.engine.prepare, "Once", params))
         scans = partial(_time_scans, job.engine, body.scrub_mb or 96)

@@ -28,6 +28,7 @@ class ModelStats(Stats, frozen=True, kw_only=True):
 
     kv_usage: float
     open_requests: int
+    memory_mb: float  # its share of the budget
 
 
 class ServerStats(msgspec.Struct):
@@ -36,6 +37,9 @@ class ServerStats(msgspec.Struct):
     open_requests: int
     queue_size: int
     models: dict[str, ModelStats]
+    memory_budget_mb: float
+    memory_promised_mb: float
+    step_seconds: float  # for which the engine thread has been at its present step
 
 
 @routes.get("/health")
@@ -50,7 +54,7 @@ async def health(request: web.Request) -> web.Response:
 @public
 @describe(reply=Status)
 async def ready(request: web.Request) -> web.Response:
-    """Whether the server has a model and takes new work."""
+    """Whether the server takes new work, and has a model or may load one."""
     service = request.app[SERVICE]
     if service.ready:
         return json_response(Status("ready"))
@@ -75,6 +79,22 @@ async def stats(request: web.Request) -> web.Response:
     for name, model in service.registry.models.items():
         counts = model.engine.stats()
         models[name] = ModelStats(
-            **msgspec.structs.asdict(counts), kv_usage=kv_usage(counts), open_requests=model.open_requests
+            **msgspec.structs.asdict(counts),
+            kv_usage=kv_usage(counts),
+            open_requests=model.open_requests,
+            memory_mb=_megabytes(model.share.size),
         )
-    return json_response(ServerStats(len(service.jobs), service.settings.queue_size, models))
+    return json_response(
+        ServerStats(
+            open_requests=len(service.jobs),
+            queue_size=service.settings.queue_size,
+            models=models,
+            memory_budget_mb=_megabytes(service.budget.limit),
+            memory_promised_mb=_megabytes(service.budget.used),
+            step_seconds=service.runner.busy_seconds,
+        )
+    )
+
+
+def _megabytes(size: int) -> float:
+    return round(size / 2**20, 1)

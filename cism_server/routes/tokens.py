@@ -81,7 +81,7 @@ class Nll(msgspec.Struct):
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens of a text or a chat, and the room that they take."""
     body = await read_body(request, TokenizeRequest)
-    with admit(request, body.model, "tokenize-", None if body.messages is None else "chat") as job:
+    async with admit(request, body.model, "tokenize-", None if body.messages is None else "chat") as job:
         return encoded_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job, body))))
 
 
@@ -103,7 +103,7 @@ def _tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
 async def detokenize(request: web.Request) -> web.Response:
     """The text of some tokens, special ones included."""
     body = await read_body(request, DetokenizeRequest)
-    with admit(request, body.model, "detokenize-") as job:
+    async with admit(request, body.model, "detokenize-") as job:
         return encoded_response(await job.prepare(lambda: msgspec.json.encode(_detokenize(job, body.tokens))))
 
 
@@ -118,7 +118,7 @@ def _detokenize(job: Job, tokens: list[int]) -> Detokenized:
 async def nll(request: web.Request) -> web.Response:
     """A text's mean negative log-likelihood and perplexity."""
     body = await read_body(request, NllRequest)
-    with admit(request, body.model, "nll-", "completion") as job:
+    async with admit(request, body.model, "nll-", "completion") as job:
         windows = await job.prepare(lambda: _windows(job, body.text, body.window or 128))
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             await job.complete(windows[start : start + _WINDOWS_AT_ONCE])

@@ -9,6 +9,7 @@ from cism_core import (
     QueueTimeoutError,
     RequestError,
     SchemaError,
+    SettingError,
     UnsupportedError,
 )
 from cism_server.serving.log import log
@@ -34,6 +35,10 @@ class ApiError(Exception):
         self.param = param
 
 
+class NoRoomError(SettingError):
+    """A model does not fit in the memory budget, even once all that may leave have left."""
+
+
 def unsupported(feature: str, param: str | None, advice: str = "") -> ApiError:
     """The error for a feature that the server lacks."""
     return ApiError("unsupported", f"This server does not support {feature}. {advice}".rstrip(), param)
@@ -53,3 +58,11 @@ def as_api_error(error: Exception) -> ApiError:
 def failure_reason(error: Exception) -> str:
     """Why background work failed, fit for a client to read."""
     return str(error if isinstance(error, CismError) else as_api_error(error))
+
+
+def load_failure(error: Exception) -> ApiError:
+    """What to tell the requests that waited for a load which has failed."""
+    if isinstance(error, ApiError):
+        return ApiError(error.code, str(error), error.param)  # without the traceback, and all that it holds
+    code = "insufficient_memory" if isinstance(error, NoRoomError) else "model_load_failed"
+    return ApiError(code, failure_reason(error), "model")

@@ -5,13 +5,13 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from cism_core import Output, Request, Timings, Usage
+from cism_core import Engine, Output, Request, Timings, Usage
 from cism_server.serving.errors import ApiError
 from cism_server.serving.lanes import (
     INLINE_BYTES,
@@ -31,13 +31,20 @@ PREPARE_SECONDS = 30.0  # that a job may keep the lanes' threads busy with prepa
 _TICK_SECONDS = 0.25  # how finely that is counted
 
 
+class LongWait(NamedTuple):
+    """What to do for a client whose model has not loaded after so many seconds."""
+
+    seconds: float
+    notify: Callable[[str], Awaitable[None]]  # is given the job's id
+
+
 class Job:
     """Does one admitted request's work, in the lanes and on the engine. Its methods belong to the loop."""
 
-    def __init__(self, prefix: str, model: ServedModel, runner: Runner, claim: Claim) -> None:
+    model: ServedModel  # set before the job is given to its route
+
+    def __init__(self, prefix: str, runner: Runner, claim: Claim) -> None:
         self.id = prefix + secrets.token_hex(12)
-        self.model = model
-        self.engine = model.engine
         self.cancel = threading.Event()  # set once nobody waits for the job: slow work must then stop
         self.requests: list[Request] = []
         self.failure: Exception | None = None
@@ -48,6 +55,25 @@ class Job:
         self._prepare_seconds = 0.0
         self._outputs: deque[Output] = deque()
         self._changed = asyncio.Event()  # an output has come, slow work has ended, or the job has failed
+
+    @property
+    def engine(self) -> Engine:
+        """That of its model."""
+        return self.model.engine
+
+    async def wait_for_load(self, loaded: asyncio.Task[None], long_wait: LongWait | None) -> None:
+        """Waits for its model as long as a request may queue."""
+        seconds = self._claim.queue_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                if long_wait and not await self._wait_for(loaded, long_wait.seconds):
+                    await long_wait.notify(self.id)
+                await self._result_of(loaded)
+        except TimeoutError:
+            message = f"The request waited {seconds:g} s for its model to load. Try again."
+            raise ApiError("queue_timeout", message) from None
+        finally:
+            loaded.cancel()
 
     async def prepare(self, work: Callable[[], T], *, compiles: bool = False) -> T:
         """Runs slow work on the request in its lane, within its budget. The work should heed `cancel`.

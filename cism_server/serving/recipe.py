@@ -9,17 +9,18 @@ from typing import Any, Self
 import msgspec
 
 from cism_core import (
-    Capability,
     Engine,
     EngineOptions,
+    Footprint,
     LoadOptions,
     Progress,
     default_kv_precision,
-    open_checkpoint,
+    estimate_footprint,
 )
+from cism_server.serving.budget import Share
 from cism_server.serving.errors import ApiError
 from cism_server.serving.log import log
-from cism_server.serving.registry import Registry
+from cism_server.serving.registry import ServedModel
 from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
 
@@ -37,8 +38,14 @@ class Recipe(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, source: str, settings: Settings) -> Self:
-        """A model with the server's options. `source` is trusted: for a client's, use `find_recipe`."""
+        """A model with the server's options. `source` is trusted: for a client's, use `find_source`."""
         return cls(source, source, settings.load_options, settings.engine_options)
+
+    @classmethod
+    def of_another(cls, name: str, source: str, settings: Settings, *, shares_precision: bool) -> Self:
+        """A model that the command line does not name. --revision and --draft-model are not for it."""
+        recipe = cls(name, source, settings.load_options, settings.engine_options, shares_precision)
+        return recipe.changed(revision=None).configured(draft_model=None)
 
     def changed(self, **load_options: Any) -> Self:
         """The same model with other `LoadOptions`."""
@@ -60,33 +67,27 @@ class Recipe(msgspec.Struct, frozen=True):
         shared = self.shares_precision and "precision" not in given
         return msgspec.structs.replace(self.changed(**given), shares_precision=shared)
 
+    def sized(self, progress: Progress | None = None) -> tuple[Self, Footprint]:
+        """The model at a precision that it can have, and the memory that it takes then. It may download."""
+        footprint = estimate_footprint(self.source, self.load_options, self.engine_options, progress)
+        precision = self.load_options.precision
+        if self.shares_precision and precision not in ("fp32", "int8") and not footprint.generates:
+            log.warning("%s runs at int8: %s is only for models that generate.", self.name, precision)
+            return self.changed(precision="int8").sized(progress)
+        return self, footprint
+
+    def within(self, share: Share) -> Self:
+        """The same model with the cache that the budget has chosen for it, if it has."""
+        return self.configured(kv_cache_mb=share.default_cache_mb or self.engine_options.kv_cache_mb)
+
     def load(self, progress: Progress | None = None) -> Engine:
         """Loads the model on the calling thread."""
         options = msgspec.structs.asdict(self.load_options) | msgspec.structs.asdict(self.engine_options)
-        if self._too_coarse_for_model(progress):
-            log.warning(
-                "%s runs at int8: %s is only for models that generate.", self.name, options["precision"]
-            )
-            options["precision"] = "int8"
         return Engine.from_pretrained(self.source, progress=progress, **options)
 
     async def load_in_background(self, progress: Progress) -> Engine:
         """Loads the model while the others go on serving."""
         return await run_detached(partial(self.load, progress), "cism-load")
-
-    def _too_coarse_for_model(self, progress: Progress | None) -> bool:
-        """Whether a shared precision has 4-bit weights, which only a model that generates can calibrate."""
-        options = self.load_options
-        if not self.shares_precision or options.precision in ("fp32", "int8"):
-            return False
-        checkpoint = open_checkpoint(
-            self.source,
-            revision=options.revision,
-            local_files_only=options.local_files_only,
-            random_weights=options.random_weights,
-            progress=progress,
-        )
-        return not checkpoint.architecture.has_head
 
 
 def loaded_with(engine: Engine) -> LoadOptions:
@@ -94,28 +95,30 @@ def loaded_with(engine: Engine) -> LoadOptions:
     return msgspec.convert(engine.info, LoadOptions, from_attributes=True)
 
 
-def find_recipe(
-    name: str | None, registry: Registry, settings: Settings, purpose: Capability | None = None
-) -> Recipe:
-    """What a client means by `name`: a loaded model as it is now, or a new one with the server's options."""
-    if name is not None and name not in registry.models:
-        # --revision and --draft-model belong to the models on the command line.
-        options = msgspec.structs.replace(settings.engine_options, draft_model=None)
-        source = _find_source(name, settings.model_dir)
-        shared = any(model.can_do("completion") for model in registry.models.values())
-        return Recipe(name, source, settings.load_options, options, shared).changed(revision=None)
-    model = registry.get(name, purpose)
-    recipe = Recipe(model.name, model.engine.source, loaded_with(model.engine), model.engine.options)
+def recipe_of(model: ServedModel, settings: Settings) -> Recipe:
+    """What would load a served model as it is now."""
+    engine = model.engine
+    recipe = Recipe(model.name, engine.source, loaded_with(engine), engine.options)
+    if model.share.default_cache_mb:
+        recipe = recipe.configured(kv_cache_mb=None)
     return recipe.changed(local_files_only=settings.load_options.local_files_only)
 
 
-def _find_source(name: str, model_dir: str | None) -> str:
-    if model_dir is not None:
-        folder = Path(os.path.realpath(Path(model_dir, name)))
-        if Path(os.path.realpath(model_dir)) in folder.parents and os.path.isdir(folder):
-            return str(folder)
+def folder_in(model_dir: str | None, name: str) -> str | None:
+    """The path of the folder that has this name inside --model-dir. No link may lead out of that."""
+    if model_dir is None:
+        return None
+    folder = Path(os.path.realpath(Path(model_dir, name)))
+    inside = Path(os.path.realpath(model_dir)) in folder.parents and os.path.isdir(folder)
+    return str(folder) if inside else None
+
+
+def find_source(name: str, model_dir: str | None, field: str = "model") -> str:
+    """What to load for a name that a client has sent in `field`."""
+    if folder := folder_in(model_dir, name):
+        return folder
     # The library would take an id that is also a path, from the working directory, for that folder.
     if not _HUB_ID.fullmatch(name) or os.path.lexists(name):
-        message = "`model` must be a Hugging Face id, or a folder inside the server's --model-dir."
-        raise ApiError("forbidden", message, "model")
+        message = f"`{field}` must be a Hugging Face id, or a folder inside the server's --model-dir."
+        raise ApiError("forbidden", message, field)
     return name

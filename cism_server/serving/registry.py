@@ -2,25 +2,37 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from cism_core import Capability, Engine
+from cism_server.serving.budget import MemoryBudget, Share
 from cism_server.serving.errors import ApiError
+from cism_server.serving.lanes import return_memory
 from cism_server.serving.log import log
+from cism_server.serving.names import full_name, missing_model
 from cism_server.serving.runner import Runner
 from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
+
+_UNLOAD_SAVE_SECONDS = 60  # the longest that an unload waits for prompts to reach the disk
 
 
 class ServedModel:
     """One engine under one name. A reload makes a new one."""
 
-    def __init__(self, name: str, engine: Engine, runner: Runner, owned: bool) -> None:
+    def __init__(
+        self, name: str, engine: Engine, runner: Runner, share: Share, *, owned: bool, on_demand: bool
+    ) -> None:
         self.name = name
         self.owned = owned  # whether the server loaded it, and so closes it
+        self.on_demand = on_demand  # whether a request loaded it, so that it may leave when it is idle
+        self.leaving = False  # whether its new requests are held back, since another model needs its room
         self.engine = engine
+        self.share = share
         self.created = int(time.time())
+        self.last_used = time.monotonic()
         self.open_requests = 0
         self.keep_warm = 0.0
         self.locked_bytes = 0
@@ -31,19 +43,23 @@ class ServedModel:
         """Whether that is one of its capabilities."""
         return purpose in self.engine.info.capabilities
 
-    @contextmanager
-    def hold(self) -> Iterator[Engine]:
-        """Counts as an open request, which keeps the engine from being closed."""
+    def hold(self) -> None:
+        """Counts an open request, which keeps the engine from being closed."""
         self.open_requests += 1
-        try:
-            yield self.engine
-        finally:
-            self.open_requests -= 1
+
+    def release(self) -> None:
+        """Ends what `hold` began."""
+        self.open_requests -= 1
+        self.last_used = time.monotonic()
 
     async def lock_pages(self, lock: bool) -> int:
         """Locks or unlocks the weights, and gives their bytes. Raises `OSError` if the system refuses."""
-        with self.hold() as engine:
-            count = await self._runner.call(engine.model.lock_pages if lock else engine.model.unlock_pages)
+        model = self.engine.model
+        self.hold()
+        try:
+            count = await self._runner.call(model.lock_pages if lock else model.unlock_pages)
+        finally:
+            self.release()
         self.locked_bytes = count if lock else 0
         return count
 
@@ -54,13 +70,23 @@ class ServedModel:
         self.keep_warm = seconds
         self._warming = asyncio.create_task(self._warm()) if seconds else None
 
+    async def keep(self, lock_pages: bool | None, keep_warm: float | None) -> None:
+        """Changes how the weights are kept, where a value is given. A refusal to lock them is logged."""
+        if keep_warm is not None:
+            self.set_keep_warm(keep_warm)
+        if lock_pages not in (None, self.locked_bytes > 0):
+            try:
+                await self.lock_pages(bool(lock_pages))
+            except OSError as error:
+                log.warning("The pages of %s stay unlocked: %s", self.name, error)
+
     async def close(self) -> None:
         """Lets open requests finish. Then closes the engine, or leaves it to its owner as it came."""
         while self.open_requests or (self.engine.has_work and not self._runner.died.is_set()):
             await asyncio.sleep(0.02)
         if self.owned:
             # Closing would wait for the disk on the engine thread, and so stall the other models.
-            await run_detached(self.engine.flush_prompt_cache, "cism-flush")
+            await run_detached(partial(self.engine.flush_prompt_cache, _UNLOAD_SAVE_SECONDS), "cism-flush")
             await self._runner.call(self.engine.close)
         elif self.locked_bytes:
             await self.lock_pages(False)
@@ -72,62 +98,158 @@ class ServedModel:
                 await self._runner.call(self.engine.model.scan_weights)
 
 
-class Registry:
-    """Finds, adds and removes the models that are served."""
+Ticket = asyncio.Future[ServedModel]  # a request's claim to a model, which is held for it once it is done
 
-    def __init__(self, settings: Settings, runner: Runner) -> None:
+
+class Registry:
+    """Finds, adds and removes the models that are served, and hands them to the requests that wait.
+
+    A ticket waits only while its model is absent or `leaving`. So a new model is held for all that waited
+    before anything can evict it.
+    """
+
+    def __init__(self, settings: Settings, runner: Runner, budget: MemoryBudget) -> None:
         self.models: dict[str, ServedModel] = {}
         self._settings = settings
         self._runner = runner
+        self._budget = budget
+        self._tickets: dict[Ticket, str] = {}  # those that wait, with the name of the model
+        self._closing: dict[asyncio.Task[None], str] = {}
 
     def get(self, name: str | None, purpose: Capability | None = None) -> ServedModel:
         """The named model; with no name, the only one, or the only one for `purpose`."""
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        if name in self.models:
-            return self.models[name]
-        if not name and self.models and purpose:
-            able = [model for model in self.models.values() if model.can_do(purpose)]
-            if len(able) == 1:
-                return able[0]
-            if not able:
-                offers = "; ".join(
-                    f"{model.name} can do {', '.join(model.engine.info.capabilities)}"
-                    for model in self.models.values()
-                )
-                raise ApiError("unsupported", f"No loaded model is for {purpose}: {offers}.", "model")
-        loaded = f"Loaded: {', '.join(self.models)}." if self.models else "No model is loaded."
-        if not name and self.models:
-            raise ApiError("invalid_parameter", f"Say which `model` to use. {loaded}", "model")
-        missing = f"The model {name[:200]!r} is not loaded. " if name else ""
-        raise ApiError("model_not_found", missing + loaded, "model")
+        if not name:
+            return default_model(self.models, purpose)
+        if found := full_name(name, self.models):
+            return self.models[found]
+        raise missing_model(name, self.models)
 
-    async def add(self, name: str, engine: Engine, *, owned: bool = True) -> ServedModel:
+    @contextmanager
+    def ticket(self, name: str) -> Iterator[Ticket]:
+        """A claim to the model of this name, for as long as the block lasts."""
+        ticket: Ticket = asyncio.get_running_loop().create_future()
+        self._tickets[ticket] = name
+        self._hand_over()
+        try:
+            yield ticket
+        finally:
+            if ticket.done():
+                ticket.result().release()
+            else:
+                del self._tickets[ticket]
+
+    def is_awaited(self, name: str) -> bool:
+        """Whether a request waits for the model."""
+        return name in self._tickets.values()
+
+    def is_closing(self, name: str) -> bool:
+        """Whether a model of this name has left, and has yet to return its memory."""
+        return name in self._closing.values()
+
+    def hold_back(self, leaving: Collection[ServedModel]) -> None:
+        """Has new requests for these models wait, and lets in those for all the others."""
+        for model in self.models.values():
+            model.leaving = model in leaving
+        self._hand_over()
+
+    async def add(
+        self,
+        name: str,
+        engine: Engine,
+        *,
+        owned: bool = True,
+        share: Share | None = None,
+        on_demand: bool = False,
+        lock_pages: bool | None = None,
+        keep_warm: float | None = None,
+    ) -> ServedModel:
         """Serves `engine` at once. A model that had the name finishes its requests, and is then closed.
 
-        An engine that is not `owned` is never closed: that is left to whoever loaded it.
+        An engine that is not `owned` is never closed: that is left to whoever loaded it. One that comes
+        without a `share` is counted as it is.
         """
         old = self.models.get(name)
-        model = self.models[name] = ServedModel(name, engine, self._runner, owned)
-        model.set_keep_warm(old.keep_warm if old else self._settings.keep_warm)
-        if old.locked_bytes if old else self._settings.lock_pages:
-            try:
-                await model.lock_pages(True)
-            except OSError as error:
-                log.warning("The pages of %s stay unlocked: %s", name, error)
-        if old is not None:
-            await self._retire(old)
+        share = share or self._share_of(engine) or Share(engine.memory_bytes)
+        self._budget.shares.add(share)
+        model = ServedModel(name, engine, self._runner, share, owned=owned, on_demand=on_demand)
+        self.models[name] = model
+        self._hand_over()
+        if lock_pages is None:
+            lock_pages = old.locked_bytes > 0 if old else self._settings.lock_pages
+        if keep_warm is None:
+            keep_warm = old.keep_warm if old else self._settings.keep_warm
+        closing = self._retire(old) if old else None
+        del old  # or its tokenizer would outlive the closing
+        await model.keep(lock_pages, keep_warm)
+        if closing:
+            await asyncio.shield(closing)
         return model
+
+    def evict(self, model: ServedModel) -> asyncio.Task[None]:
+        """Stops serving a model. The task ends once its memory is returned."""
+        del self.models[model.name]
+        return self._retire(model)
 
     async def remove(self, name: str | None) -> None:
         """Stops serving a model that has no open requests."""
-        model = self.get(name)
-        if model.open_requests:
-            raise ApiError("model_busy", f"{model.name} has open requests. Try again when they end.", "model")
-        del self.models[model.name]
-        await self._retire(model)
+        name = self.get(name).name
+        if self.models[name].open_requests or self.is_awaited(name):
+            raise ApiError("model_busy", f"{name} has open requests. Try again when they end.", "model")
+        await asyncio.shield(self.evict(self.models[name]))  # even if the caller hangs up
 
-    async def _retire(self, model: ServedModel) -> None:
+    async def finish_closing(self, seconds: float) -> None:
+        """Waits that long for the models that have left, and then gives them up."""
+        if self._closing:
+            _, unfinished = await asyncio.wait(self._closing, timeout=seconds)
+            for task in unfinished:
+                task.cancel()
+
+    def _hand_over(self) -> None:
+        for ticket, name in list(self._tickets.items()):
+            if (model := self.models.get(name)) and not model.leaving:
+                del self._tickets[ticket]
+                model.hold()
+                ticket.set_result(model)
+
+    def _share_of(self, engine: Engine) -> Share | None:
+        """That of an engine which is served already: it may have two names."""
+        return next((model.share for model in self.models.values() if model.engine is engine), None)
+
+    def _retire(self, model: ServedModel) -> asyncio.Task[None]:
         model.set_keep_warm(0)
-        if all(other.engine is not model.engine for other in self.models.values()):  # it may have two names
-            await asyncio.shield(model.close())  # even if the caller hangs up
+        closed = None if self._share_of(model.engine) else asyncio.create_task(model.close())
+        task = asyncio.create_task(self._free(model.share, closed))
+        self._closing[task] = model.name
+        task.add_done_callback(self._closing.pop)
+        return task
+
+    async def _free(self, share: Share, closed: asyncio.Task[None] | None) -> None:
+        """It is not given the model, whose tokenizer can be freed only when nothing refers to that."""
+        if closed is None:
+            return
+        try:
+            await closed
+            await run_detached(return_memory, "cism-trim")
+        finally:
+            self._budget.shares.discard(share)
+
+
+def default_model(models: Mapping[str, ServedModel], purpose: Capability | None) -> ServedModel:
+    """The model for a request that names none: the only one, or the only one for `purpose`."""
+    if len(models) == 1:
+        return next(iter(models.values()))
+    if models and purpose:
+        able = [model for model in models.values() if model.can_do(purpose)]
+        if len(able) == 1:
+            return able[0]
+        if not able:
+            offers = "; ".join(
+                f"{model.name} can do {', '.join(model.engine.info.capabilities)}"
+                for model in models.values()
+            )
+            raise ApiError("unsupported", f"No loaded model is for {purpose}: {offers}.", "model")
+    if models:
+        raise ApiError(
+            "invalid_parameter", f"Say which `model` to use. Loaded: {', '.join(models)}.", "model"
+        )
+    raise missing_model(None, models)

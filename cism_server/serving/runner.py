@@ -29,6 +29,7 @@ class Runner:
         self._turns: deque[Engine] = deque()  # those with work, the next to step first
         self._calls: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
         self._listeners: dict[Request, Callable[[Output], None]] = {}
+        self._busy_since: float | None = None
         self._wake = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "cism-engine")
 
@@ -36,6 +37,12 @@ class Runner:
     def idle(self) -> bool:
         """Whether no model has work."""
         return not self._turns
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the engine thread has been at its present turn or call."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
 
     @property
     def open_sequences(self) -> int:
@@ -130,7 +137,11 @@ class Runner:
 
         def run() -> T:
             started.put(None)
-            return catching_panics(function)
+            self._busy_since = time.monotonic()
+            try:
+                return catching_panics(function)
+            finally:
+                self._busy_since = None
 
         result = asyncio.get_running_loop().run_in_executor(self._thread, run)
         # Hand over the GIL now. Otherwise the step could not start until the loop had published the last.

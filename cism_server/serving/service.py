@@ -2,20 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from cism_core import Capability
+from cism_server.serving.budget import MemoryBudget
 from cism_server.serving.calculator import CALCULATOR
 from cism_server.serving.errors import ApiError
-from cism_server.serving.job import Job
+from cism_server.serving.eviction import Evictor
+from cism_server.serving.job import Job, LongWait
 from cism_server.serving.lanes import Claim, Lanes
+from cism_server.serving.library import Library
+from cism_server.serving.loader import Loader
 from cism_server.serving.log import log
 from cism_server.serving.metrics import Metrics
-from cism_server.serving.registry import Registry
+from cism_server.serving.names import full_name
+from cism_server.serving.recipe import Recipe, find_source, recipe_of
+from cism_server.serving.registry import Registry, default_model
 from cism_server.serving.runner import Runner, engine_failure
 from cism_server.settings import Settings
 
+SAVE_SECONDS = 5  # for the prompt cache's last writes, when the server stops
 _FAREWELL_SECONDS = 2  # for failed requests to send their errors
 _LAST_STEP_SECONDS = 10
 _SERVER_TOOLS = {CALCULATOR.name: CALCULATOR}
@@ -29,7 +36,11 @@ class Service:
         self.server_tools = [_SERVER_TOOLS[name] for name in settings.server_tools]
         self.lanes = Lanes()
         self.runner = Runner()
-        self.registry = Registry(settings, self.runner)
+        self.budget = MemoryBudget(settings.memory_mb)
+        self.registry = Registry(settings, self.runner, self.budget)
+        self.library = Library(settings)
+        self._evictor = Evictor(self.budget, self.registry)
+        self.loader = Loader(self.budget, self.registry, self._evictor, self.library)
         self.metrics = Metrics(self.registry)
         self.jobs: set[Job] = set()
         self.started = asyncio.Event()  # set once the first models are in
@@ -37,8 +48,9 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        """Whether it has a model and takes new work."""
-        return self.refusal() is None and self.started.is_set() and bool(self.registry.models)
+        """Whether it takes new work, and has a model or may load one."""
+        has_models = self.settings.on_demand or bool(self.registry.models)
+        return self.refusal() is None and self.started.is_set() and has_models
 
     def refusal(self) -> ApiError | None:
         """Why no new work is taken, if none is."""
@@ -46,21 +58,54 @@ class Service:
             return engine_failure()
         return ApiError("server_unavailable", "The server is shutting down.") if self._draining else None
 
-    @contextmanager
-    def admit(
-        self, model_name: str | None, prefix: str, claim: Claim, purpose: Capability | None = None
-    ) -> Iterator[Job]:
-        """A place in the queue. However the block is left, the job's work stops and it is logged."""
+    async def find(self, name: str | None, purpose: Capability | None = None) -> str:
+        """The full name of the model that a client means, among those that are loaded or can be."""
+        models, loads = self.registry.models, self.loader.loads
+        if name and (name in models or name in loads):
+            return name
+        if not self.settings.on_demand:
+            return self.registry.get(name, purpose).name
+        # What happens to be loaded on demand must not decide what a request without a name gets.
+        if not name and (staying := {key: model for key, model in models.items() if not model.on_demand}):
+            return default_model(staying, purpose).name
+        return await self.library.find(name, [*models, *loads])
+
+    async def find_recipe(self, name: str | None, purpose: Capability | None = None) -> Recipe:
+        """What the operator means by `name`: a loaded model as it is now, or else one to load."""
+        listings, models = await self.library.listings(), self.registry.models
+        if name and self.settings.on_demand:
+            name = full_name(name, {*models, *listings}) or name
+        if name is None or name in models:
+            return recipe_of(self.registry.get(name, purpose), self.settings)
+        if name in listings:
+            return listings[name].recipe.changed(local_files_only=self.settings.load_options.local_files_only)
+        source = find_source(name, self.settings.model_dir)
+        shared = any(model.can_do("completion") for model in models.values())
+        return Recipe.of_another(name, source, self.settings, shares_precision=shared)
+
+    @asynccontextmanager
+    async def admit(
+        self,
+        model_name: str | None,
+        prefix: str,
+        claim: Claim,
+        purpose: Capability | None = None,
+        long_wait: LongWait | None = None,
+    ) -> AsyncIterator[Job]:
+        """A place in the queue, and then the model. However the block is left, the job's work stops."""
+        name = await self.find(model_name, purpose)
         if refusal := self.refusal():
             raise refusal
-        model = self.registry.get(model_name, purpose)
         size = self.settings.queue_size
         if len(self.jobs) >= size or self.runner.open_sequences >= size:
             raise ApiError("queue_full", f"The queue is full (--queue-size is {size}). Try again shortly.")
-        job = Job(prefix, model, self.runner, claim)
+        job = Job(prefix, self.runner, claim)
         self.jobs.add(job)
         try:
-            with model.hold():
+            with self.registry.ticket(name) as ticket:
+                if not ticket.done():
+                    await job.wait_for_load(asyncio.create_task(self.loader.redeem(name, ticket)), long_wait)
+                job.model = ticket.result()
                 yield job
         finally:
             self.jobs.remove(job)
@@ -71,13 +116,17 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Steps the models from before its one yield until after it."""
         task = asyncio.create_task(self._run())
+        unloading = asyncio.create_task(self._evictor.unload_idle(self.settings.idle_unload))
         try:
             yield
         finally:
+            unloading.cancel()
+            await self.loader.close()
             for model in self.registry.models.values():
                 model.set_keep_warm(0)
             # Aborted requests leave their engine at its next commit, and the caller may use it again.
             await _until(lambda: self.runner.idle or task.done(), _LAST_STEP_SECONDS)
+            await self.registry.finish_closing(min(self.settings.shutdown_grace, SAVE_SECONDS))
             self.lanes.close()
             task.cancel()
             await asyncio.wait([task])

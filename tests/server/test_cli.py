@@ -76,7 +76,7 @@ def test_a_bad_model_is_one_line(capsys, tmp_path, command):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ((), "name a model"),
+        (("--draft-model", "m"), "none is named"),
         (("m", "--threads", 257), "--threads"),
         (("m", "--port", "http"), "--port"),
         (("m", "--precision", "int3"), "hybrid-int4"),

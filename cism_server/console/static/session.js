@@ -51,7 +51,8 @@ async function look() {
   try {
     ready = await isReady();
     if (keyRefused) return withoutKey();
-    const { data: models } = await get("v1/models");
+    const { data: listed } = await get("v1/models");
+    const models = listed.filter(({ loaded }) => loaded);
     const [stats, loads, shootout, benchmark] = await Promise.all([
       get("v1/stats"),
       get("v1/models/loading"),

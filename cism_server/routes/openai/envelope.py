@@ -12,15 +12,13 @@ from cism_server.http.delivery import event
 from cism_server.http.errors import error_reply
 from cism_server.routes.openai.fields import GenerationRequest
 from cism_server.routes.openai.logprobs import RANK_BYTES, PromptScores, prompt_scores
-from cism_server.routes.replies import ReplyWriter
+from cism_server.routes.replies import DONE, ReplyWriter
 from cism_server.serving.choice import Delta
 from cism_server.serving.errors import ApiError
 from cism_server.serving.reply import Reply
 from cism_server.serving.server_tools import ServerCall
 
 C = TypeVar("C")
-
-DONE = b"data: [DONE]\n\n"
 
 
 class PromptDetails(msgspec.Struct):

@@ -2,71 +2,99 @@
 
 import msgspec
 from aiohttp import web
+from msgspec import UNSET, UnsetType
 
 from cism_core import Capability
 from cism_server.http.body import json_response
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.serving.errors import unsupported
+from cism_server.serving.library import Listing
+from cism_server.serving.names import full_name, missing_model
 from cism_server.serving.registry import ServedModel
+from cism_server.serving.service import Service
 
 routes = web.RouteTableDef()
 
 
 class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
-    """A loaded model, and how it was loaded."""
+    """A model. One that is loaded says how; of the others, only `precision` is known."""
 
     id: str
     created: int
     owned_by: str
-    context_length: int
+    loaded: bool
+    on_demand: bool  # whether it comes and goes by itself
     precision: str
-    act_precision: str
-    kv_precision: str
-    quantization: str
-    threads: int
-    kernel: str
-    architecture: str
-    weight_mb: float
-    random_weights: bool
-    page_lock_bytes: int
-    keep_warm: float
-    draft_model: str | None
-    capabilities: list[Capability]
+    context_length: int | UnsetType = UNSET
+    act_precision: str | UnsetType = UNSET
+    kv_precision: str | UnsetType = UNSET
+    quantization: str | UnsetType = UNSET
+    threads: int | UnsetType = UNSET
+    kernel: str | UnsetType = UNSET
+    architecture: str | UnsetType = UNSET
+    weight_mb: float | UnsetType = UNSET
+    random_weights: bool | UnsetType = UNSET
+    page_lock_bytes: int | UnsetType = UNSET
+    keep_warm: float | UnsetType = UNSET
+    draft_model: str | UnsetType | None = UNSET
+    capabilities: list[Capability] | UnsetType = UNSET
 
 
 class ModelList(msgspec.Struct, tag_field="object", tag="list"):
-    """The loaded models."""
+    """The models that are loaded, and then those that a request would load."""
 
     data: list[ModelCard]
 
 
-def model_card(model: ServedModel) -> ModelCard:
-    """Describes a served model."""
+async def model_cards(service: Service) -> dict[str, ModelCard]:
+    """Describes each model that a request may name."""
+    listings = await service.library.listings()
+    cards = {name: _loaded_card(model) for name, model in service.registry.models.items()}
+    return cards | {name: _listed_card(listing) for name, listing in listings.items() if name not in cards}
+
+
+def _loaded_card(model: ServedModel) -> ModelCard:
     serving = {
         "id": model.name,
         "created": model.created,
         "owned_by": "cism",
+        "loaded": True,
+        "on_demand": model.on_demand,
         "page_lock_bytes": model.locked_bytes,
         "keep_warm": model.keep_warm,
     }
     return msgspec.convert(msgspec.structs.asdict(model.engine.info) | serving, ModelCard)
 
 
+def _listed_card(listing: Listing) -> ModelCard:
+    recipe = listing.recipe
+    return ModelCard(
+        recipe.name,
+        listing.created,
+        "cism",
+        loaded=False,
+        on_demand=True,
+        precision=recipe.load_options.precision,
+    )
+
+
 @routes.get("/v1/models")
 @describe(reply=ModelList)
 async def list_models(request: web.Request) -> web.Response:
-    """The loaded models."""
-    return json_response(
-        ModelList([model_card(model) for model in request.app[SERVICE].registry.models.values()])
-    )
+    """The models that a request may name."""
+    return json_response(ModelList(list((await model_cards(request.app[SERVICE])).values())))
 
 
 @routes.get("/v1/models/{id:.+}")
 @describe(reply=ModelCard)
 async def get_model(request: web.Request) -> web.Response:
-    """One loaded model."""
-    return json_response(model_card(request.app[SERVICE].registry.get(request.match_info["id"])))
+    """One model. Asking does not load it."""
+    service, name = request.app[SERVICE], request.match_info["id"]
+    cards = await model_cards(service)
+    if found := full_name(name, cards):
+        return json_response(cards[found])
+    raise missing_model(name, cards, service.settings.on_demand)
 
 
 @routes.post("/v1/{feature:moderations|(audio|images)/[a-z]+}")

@@ -16,7 +16,7 @@ class Rendered(msgspec.Struct):
 
 async def render(request: web.Request, source: ReplyInput, model: str | None) -> web.Response:
     """The prompt of a conversation, or a list with each of several prompts."""
-    with admit(request, model, "render-", source.purpose) as job:
+    async with admit(request, model, "render-", source.purpose) as job:
 
         def work() -> bytes:
             rendered = [Rendered(prepared.prompt) for prepared in source.prepare(job.engine, job.cancel)]

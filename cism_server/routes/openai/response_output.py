@@ -10,10 +10,10 @@ from msgspec import UNSET, UnsetType
 from cism_core import Content, Reasoning, Timings
 from cism_server.http.delivery import event
 from cism_server.http.errors import error_reply
-from cism_server.routes.openai.envelope import DONE, CompletionDetails, Speculation, usage_of
+from cism_server.routes.openai.envelope import CompletionDetails, Speculation, usage_of
 from cism_server.routes.openai.logprobs import ScoredToken, scored_tokens
 from cism_server.routes.openai.response_tools import Declared, InputReader
-from cism_server.routes.replies import ReplyWriter
+from cism_server.routes.replies import DONE, ReplyWriter
 from cism_server.serving.choice import Call, CallPiece, Delta, Piece
 from cism_server.serving.errors import ApiError
 from cism_server.serving.reply import Reply
@@ -171,11 +171,9 @@ class ResponseWriter(ReplyWriter):
 
     def failure(self, error: ApiError) -> bytes:
         """An error event, and then the response as failed."""
-        detail = error_reply(error).error
         self._response.status = "failed"
-        self._response.error = {"code": "server_error", "message": detail.message}
-        # The `openai` client raises on a key named `error`; its event type has the fields at the top.
-        self._emit("error", code=detail.code, message=detail.message, param=detail.param, error=detail)
+        self._response.error = {"code": "server_error", "message": error_reply(error).error.message}
+        self._emit("error", **_error_fields(error))
         self._emit("response.failed", response=self._response)
         return self._flush()
 
@@ -288,3 +286,14 @@ class ResponseWriter(ReplyWriter):
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
+
+
+def refusal_event(error: ApiError) -> bytes:
+    """Ends a stream whose response never began."""
+    return event({"type": "error", "sequence_number": 0, **_error_fields(error)}, "error") + DONE
+
+
+def _error_fields(error: ApiError) -> dict[str, object]:
+    """The `openai` client raises on a key named `error`; its event type has the fields at the top."""
+    detail = error_reply(error).error
+    return {"code": detail.code, "message": detail.message, "param": detail.param, "error": detail}

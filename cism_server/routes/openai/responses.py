@@ -25,7 +25,7 @@ from cism_server.routes.openai.messages import (
     result_content,
     template_variables,
 )
-from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter
+from cism_server.routes.openai.response_output import Echo, Response, ResponseWriter, refusal_event
 from cism_server.routes.openai.response_tools import (
     CUSTOM_ARGUMENT,
     FlatSelection,
@@ -233,5 +233,11 @@ async def responses(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, ResponsesRequest)
     source, writer = await translate(request, body.translate)
     return await send_reply(
-        request, source, writer, model=body.model, streamed=bool(body.stream), id_prefix="resp_"
+        request,
+        source,
+        writer,
+        model=body.model,
+        streamed=bool(body.stream),
+        id_prefix="resp_",
+        refusal=refusal_event,
     )

@@ -71,7 +71,7 @@ class EmbeddingList(PoolingReply, kw_only=True, tag_field="object", tag="list"):
 async def embeddings(request: web.Request) -> web.StreamResponse:
     """A vector for each text."""
     body = await read_body(request, EmbeddingRequest)
-    with admit(request, body.model, "embd-", "embedding") as job:
+    async with admit(request, body.model, "embd-", "embedding") as job:
         prepare = partial(job.engine.prepare_embed, cancel=job.cancel, **body.keywords())
         vectors = await pool(job, partial(prepare, as_prompts(body.input), body.dimensions, body.input_type))
         reply = EmbeddingList(**envelope(job, skipped_fields(body, _ForeignEmbeddingFields)), data=[])

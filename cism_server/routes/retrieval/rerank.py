@@ -82,7 +82,7 @@ class Ranking(PoolingReply, kw_only=True):
 async def rerank(request: web.Request) -> web.Response:
     """Order documents by their relevance to a query."""
     body = await read_body(request, RerankRequest)
-    with admit(request, body.model, "rerank-", "rerank") as job:
+    async with admit(request, body.model, "rerank-", "rerank") as job:
         scores = await pool(job, lambda: _prepare(job, body))
         ranking = await job.write(
             lambda: msgspec.json.encode(_ranking(job, body, scores)), request[CLAIM].body_bytes

@@ -1,0 +1,105 @@
+"""The most memory that an engine may come to use, reckoned before it is loaded."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from cism_core.api.options import EngineOptions, LoadOptions, Progress
+from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.runtime.model import estimate_memory
+from cism_core.spec.architecture import Architecture
+from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.speculation.draft_model import PRECISION as DRAFT_PRECISION
+
+_MB = 2**20
+# Measured, for each token of the vocabulary.
+_TOKENIZER_BYTES = 1100  # the tokenizer and the grammars' copy of it; parsing takes no more at its peak
+_LOGIT_BYTES = 160  # the rows of logits, and the sampler's
+_SLICE_ROWS = 256
+_ROW_COPIES = 4  # of the stream and of the widest layer, as floats and as codes
+
+
+class Footprint(msgspec.Struct, frozen=True, kw_only=True):
+    """What an engine takes, with a cache of any size."""
+
+    weight_bytes: int
+    fixed_bytes: int  # all that the size of the cache does not change: weights, scratch and tokenizer
+    token_bytes: int  # in the cache
+    draft_token_bytes: int  # in the draft model's cache, which holds as many tokens
+    context_length: int  # that it has, if the cache is large enough
+    generates: bool
+
+    def total_bytes(self, cache_mb: float) -> int:
+        """All of it, once a cache of `kv_cache_mb` is full."""
+        return self.fixed_bytes + int(cache_mb * _MB * self._cache_factor)
+
+    def cache_mb_within(self, total_bytes: float) -> float:
+        """The largest `kv_cache_mb` with which it takes no more than that."""
+        return math.floor((total_bytes - self.fixed_bytes) / self._cache_factor) / _MB
+
+    def cache_mb_for(self, tokens: int) -> float:
+        """A `kv_cache_mb` that holds a sequence of so many tokens."""
+        return math.ceil(tokens / BLOCK_SIZE) * BLOCK_SIZE * self.token_bytes / _MB
+
+    @property
+    def _cache_factor(self) -> float:
+        return 1 + self.draft_token_bytes / self.token_bytes
+
+
+def estimate_footprint(
+    model: str | Path, loading: LoadOptions, options: EngineOptions, progress: Progress | None = None
+) -> Footprint:
+    """That of the engine which these options would load. It may download, but reads no weights."""
+
+    def read(source: str | Path, revision: str | None) -> Checkpoint:
+        return open_checkpoint(
+            source,
+            revision=revision,
+            local_files_only=loading.local_files_only,
+            random_weights=loading.random_weights,
+            progress=progress,
+        )
+
+    checkpoint = read(model, loading.revision)
+    architecture, draft = checkpoint.architecture, None
+    if options.draft_model and architecture.has_head:
+        drafter = read(options.draft_model, None)
+        draft = Sizes(drafter.architecture, *estimate_memory(drafter, DRAFT_PRECISION))
+    served = Sizes(architecture, *estimate_memory(checkpoint, loading.precision, loading.kv_precision))
+    return footprint_of(served, draft, options.context_length)
+
+
+class Sizes(NamedTuple):
+    """One model of an engine."""
+
+    architecture: Architecture
+    weight_bytes: int
+    token_bytes: int
+
+
+def footprint_of(served: Sizes, draft: Sizes | None, context_length: int | None) -> Footprint:
+    """That of an engine with these models."""
+    architecture = served.architecture
+    context_length = min(context_length or architecture.max_context, architecture.max_context)
+    fixed = served.weight_bytes + _scratch_bytes(architecture) + architecture.vocab_size * _TOKENIZER_BYTES
+    if draft:
+        fixed += draft.weight_bytes + _scratch_bytes(draft.architecture)
+        if any(cache.window for cache in architecture.caches):  # its sequences can outgrow its own cache
+            fixed += context_length * draft.token_bytes
+    return Footprint(
+        weight_bytes=served.weight_bytes,
+        fixed_bytes=fixed,
+        token_bytes=served.token_bytes,
+        draft_token_bytes=draft.token_bytes if draft else 0,
+        context_length=context_length,
+        generates=architecture.has_head,
+    )
+
+
+def _scratch_bytes(architecture: Architecture) -> int:
+    rows = max(_SLICE_ROWS, architecture.max_context) if architecture.is_encoder else _SLICE_ROWS
+    widest = max(spec.shape[-1] for spec in architecture.tensors().values())
+    logits = architecture.vocab_size * _LOGIT_BYTES if architecture.has_head else 0
+    return rows * _ROW_COPIES * 4 * (architecture.hidden_size + widest) + logits
