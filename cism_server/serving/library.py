@@ -1,16 +1,32 @@
 """The models on this machine that a request may load: those that are prepared, and those in --model-dir."""
 
+import asyncio
 import os
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from cism_core import (
+    Capability,
+    CismError,
+    LoadOptions,
+    PreparedModel,
+    capabilities_of,
+    is_model_folder,
+    list_prepared,
+    open_checkpoint,
+)
 from cism_server.serving.errors import ApiError
+from cism_server.serving.lanes import return_memory
 from cism_server.serving.names import full_name, missing_model
 from cism_server.serving.recipe import Recipe, folder_in
 from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
+
+_CAPABILITIES_SECONDS = 2  # that a list of the models waits for them
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -19,12 +35,28 @@ class Listing(msgspec.Struct, frozen=True):
     recipe: Recipe
     created: int
 
+    def read_capabilities(self) -> tuple[Capability, ...]:
+        """What it can do: nothing, if it cannot be opened. A request for it is told why."""
+        recipe, options = self.recipe, self.recipe.load_options
+        try:
+            checkpoint = open_checkpoint(
+                recipe.source,
+                revision=options.revision,
+                local_files_only=True,
+                random_weights=options.random_weights,
+            )
+            return capabilities_of(checkpoint, recipe.engine_options.chat_template)
+        except CismError:
+            return ()
+
 
 class Library:
     """Reads the disk each time that it is asked, so it sees at once what was prepared or removed."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._capabilities: dict[Listing, tuple[Capability, ...]] = {}
+        self._reading: asyncio.Task[None] | None = None
 
     async def listings(self) -> dict[str, Listing]:
         """Its models by name. There are none unless the server loads on demand."""
@@ -48,17 +80,62 @@ class Library:
             raise missing_model(name, listings, on_demand=True)
         return listings[name].recipe
 
-    def _read(self) -> dict[str, Listing]:
-        return {listing.recipe.name: listing for listing in self._folders()}
+    async def capabilities(self, listings: Collection[Listing]) -> dict[Listing, tuple[Capability, ...]]:
+        """What these models can do. Each tokenizer must be read once, so a first answer may lack some."""
+        unread = [listing for listing in listings if listing not in self._capabilities]
+        if unread:
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.create_task(self._read_capabilities(unread))
+            await asyncio.wait([self._reading], timeout=_CAPABILITIES_SECONDS)
+        return self._capabilities
 
-    def _folders(self) -> list[Listing]:
+    def close(self) -> None:
+        """Stops reading."""
+        if self._reading is not None:
+            self._reading.cancel()
+
+    async def _read_capabilities(self, listings: list[Listing]) -> None:
+        for listing in listings:
+            self._capabilities[listing] = await run_detached(listing.read_capabilities, "cism-library")
+            await run_detached(return_memory, "cism-trim")
+
+    def _read(self) -> dict[str, Listing]:
+        folders = dict(self._folders())
+        packed: dict[str, list[PreparedModel]] = defaultdict(list)
+        for prepared in list_prepared(folders.values()):
+            if prepared.source and prepared.loadable:
+                packed[prepared.source].append(prepared)
+        sources = [
+            (files[0].name, source) for source, files in packed.items() if source not in folders.values()
+        ]
+        listings = []
+        for name, source in [*sources, *folders.items()]:
+            with suppress(FileNotFoundError):  # it has been removed meanwhile
+                listings.append(self._listing(name, source, packed[source]))
+        # Of models that have one name, that in --model-dir wins, or else the latest.
+        listings.sort(
+            key=lambda it: (it.recipe.name.lower(), it.recipe.source in folders.values(), it.created)
+        )
+        return {listing.recipe.name: listing for listing in listings}
+
+    def _listing(self, name: str, source: str, files: list[PreparedModel]) -> Listing:
+        recipe = Recipe.of_another(name, source, self._settings, shares_precision=True)
+        recipe = recipe.changed(local_files_only=True)
+        if not files:
+            return Listing(recipe, int(os.path.getmtime(source)))
+        precision = recipe.load_options.precision
+        best = min(
+            files, key=lambda file: (bool(file.revision), file.state != "ready", file.precision != precision)
+        )
+        if precision == LoadOptions().precision:  # none was chosen, so it runs as it was prepared
+            recipe = recipe.as_asked(precision=best.precision)
+        return Listing(recipe.changed(revision=best.revision), int(os.path.getmtime(best.path)))
+
+    def _folders(self) -> Iterator[tuple[str, str]]:
+        """The name and the path of each model in --model-dir: NAME, or OWNER/NAME."""
         root = self._settings.model_dir
-        if root is None:
-            return []
-        found = []
-        for config in sorted([*Path(root).glob("*/config.json"), *Path(root).glob("*/*/config.json")]):
-            name = config.parent.relative_to(root).as_posix()
-            if source := folder_in(root, name):
-                recipe = Recipe.of_another(name, source, self._settings, shares_precision=True)
-                found.append(Listing(recipe.changed(local_files_only=True), int(os.path.getmtime(source))))
-        return found
+        for child in Path(root).glob("[!.]*") if root else ():
+            for folder in [child] if is_model_folder(child) else filter(is_model_folder, child.glob("[!.]*")):
+                name = folder.relative_to(child.parent).as_posix()
+                if name.isprintable() and (path := folder_in(root, name)):
+                    yield name, path

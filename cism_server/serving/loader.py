@@ -137,6 +137,8 @@ class Loader:
     ) -> tuple[Engine, Share]:
         """Sizes a model, waits for room, and loads it. The caller must see that its share is discarded."""
         recipe, footprint = await run_detached(partial(recipe.sized, progress), "cism-load")
+        if on_demand and recipe.engine_options.context_length:  # one limit for many models, so only a limit
+            recipe = recipe.configured(context_length=footprint.context_length)
         progress("waiting for memory", 0)
         share = await self._evictor.reserve(recipe, footprint, is_wanted, on_demand=on_demand)
         try:

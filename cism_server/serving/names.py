@@ -6,10 +6,10 @@ from cism_server.serving.errors import ApiError
 
 
 def full_name(name: str, known: Collection[str]) -> str | None:
-    """`name` if it is known, or else the one known name that it is without its owner."""
+    """`name` if it is known, or else the one known name that it is, without its owner or in another case."""
     if name in known:
         return name
-    fitting = [other for other in known if other.rpartition("/")[2] == name]
+    fitting = [other for other in known if name.lower() in (other.lower(), other.lower().rpartition("/")[2])]
     if len(fitting) > 1:
         raise ApiError("model_not_found", f"{name} may mean {' or '.join(fitting)}. Say which.", "model")
     return fitting[0] if fitting else None

@@ -1,7 +1,6 @@
 """The one way to load an engine, whether a command or a request names the model."""
 
 import os
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +15,7 @@ from cism_core import (
     Progress,
     default_kv_precision,
     estimate_footprint,
+    is_hub_id,
 )
 from cism_server.serving.budget import Share
 from cism_server.serving.errors import ApiError
@@ -23,8 +23,6 @@ from cism_server.serving.log import log
 from cism_server.serving.registry import ServedModel
 from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -118,7 +116,7 @@ def find_source(name: str, model_dir: str | None, field: str = "model") -> str:
     if folder := folder_in(model_dir, name):
         return folder
     # The library would take an id that is also a path, from the working directory, for that folder.
-    if not _HUB_ID.fullmatch(name) or os.path.lexists(name):
+    if not is_hub_id(name) or os.path.lexists(name):
         message = f"`{field}` must be a Hugging Face id, or a folder inside the server's --model-dir."
         raise ApiError("forbidden", message, field)
     return name

@@ -121,6 +121,7 @@ class Service:
             yield
         finally:
             unloading.cancel()
+            self.library.close()
             await self.loader.close()
             for model in self.registry.models.values():
                 model.set_keep_warm(0)

@@ -1,5 +1,7 @@
 """`/v1/models`, and the OpenAI routes that need another kind of model."""
 
+from collections.abc import Sequence
+
 import msgspec
 from aiohttp import web
 from msgspec import UNSET, UnsetType
@@ -18,7 +20,7 @@ routes = web.RouteTableDef()
 
 
 class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
-    """A model. One that is loaded says how; of the others, only `precision` is known."""
+    """A model. One that is loaded says how; the others have `precision` and `capabilities` alone."""
 
     id: str
     created: int
@@ -49,9 +51,14 @@ class ModelList(msgspec.Struct, tag_field="object", tag="list"):
 
 async def model_cards(service: Service) -> dict[str, ModelCard]:
     """Describes each model that a request may name."""
-    listings = await service.library.listings()
-    cards = {name: _loaded_card(model) for name, model in service.registry.models.items()}
-    return cards | {name: _listed_card(listing) for name, listing in listings.items() if name not in cards}
+    models, listings = service.registry.models, await service.library.listings()
+    capabilities = await service.library.capabilities(
+        [listings[name] for name in listings if name not in models]
+    )
+    cards = {name: _loaded_card(model) for name, model in models.items()}
+    for name, listing in listings.items():
+        cards.setdefault(name, _listed_card(listing, capabilities.get(listing)))
+    return cards
 
 
 def _loaded_card(model: ServedModel) -> ModelCard:
@@ -67,7 +74,7 @@ def _loaded_card(model: ServedModel) -> ModelCard:
     return msgspec.convert(msgspec.structs.asdict(model.engine.info) | serving, ModelCard)
 
 
-def _listed_card(listing: Listing) -> ModelCard:
+def _listed_card(listing: Listing, capabilities: Sequence[Capability] | None) -> ModelCard:
     recipe = listing.recipe
     return ModelCard(
         recipe.name,
@@ -76,6 +83,7 @@ def _listed_card(listing: Listing) -> ModelCard:
         loaded=False,
         on_demand=True,
         precision=recipe.load_options.precision,
+        capabilities=UNSET if capabilities is None else list(capabilities),
     )
 
 
