@@ -35,6 +35,7 @@ from cism_core.api.outputs import FinishReason, Stats, Timeline, Timings, TokenL
 from cism_core.api.params import (
     Choice,
     Grammar,
+    Infill,
     JsonSchema,
     NamedTool,
     PoolingKeywords,
@@ -42,6 +43,7 @@ from cism_core.api.params import (
     Regex,
     SamplingKeywords,
     SamplingParams,
+    SourceFile,
     Structure,
     ToolChoice,
 )
@@ -96,6 +98,7 @@ __all__ = [
     "GenerationError",
     "Grammar",
     "GrammarError",
+    "Infill",
     "InputType",
     "JsonSchema",
     "KvPrecision",
@@ -124,6 +127,7 @@ __all__ = [
     "SamplingParams",
     "SchemaError",
     "SettingError",
+    "SourceFile",
     "Stats",
     "Step",
     "Structure",

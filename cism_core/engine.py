@@ -23,6 +23,7 @@ from cism_core.api.options import Capability, EngineInfo, EngineKeywords, Engine
 from cism_core.api.outputs import Stats
 from cism_core.api.params import (
     DEFAULT_NEW_TOKENS,
+    Infill,
     PoolingKeywords,
     SamplingKeywords,
     SamplingParams,
@@ -43,6 +44,7 @@ from cism_core.runtime.model import Model
 from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.draft_model import DraftModel, load_draft_model
 from cism_core.step import Step
+from cism_core.tasks.thinking import with_thinking_budget
 from cism_core.text.chat import gather_variables
 from cism_core.text.tool_prompt import PlainTool
 from cism_core.text.tool_use import tool_use
@@ -230,7 +232,7 @@ class Engine:
 
     def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         max_new_tokens: int | None = DEFAULT_NEW_TOKENS,
         temperature: float | None = 0.0,
         top_p: float | None = 1.0,
@@ -250,7 +252,7 @@ class Engine:
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         max_new_tokens: int | None = DEFAULT_NEW_TOKENS,
         temperature: float | None = 0.0,
         top_p: float | None = 1.0,
@@ -267,7 +269,7 @@ class Engine:
 
     def generate_batch(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | Infill],
         max_new_tokens: int | None = DEFAULT_NEW_TOKENS,
         temperature: float | None = 0.0,
         top_p: float | None = 1.0,
@@ -328,21 +330,22 @@ class Engine:
     # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, *, cancel: threading.Event | None = None
+        self, prompt: Prompt | Infill, params: SamplingParams, *, cancel: threading.Event | None = None
     ) -> Request:
         """Checks and tokenizes a prompt, and compiles its structure, into a request that is ready to run."""
         return self.prepare_batch([prompt], params, cancel=cancel)[0]
 
     def prepare_batch(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | Infill],
         params: SamplingParams,
         *,
         seed_step: int = 1,
         cancel: threading.Event | None = None,
     ) -> list[Request]:
         """A request for each prompt. They share a grammar's time. Prompt i uses `seed + i * seed_step`."""
-        parts = self._parts_for("completion")
+        prompts = list(prompts)
+        parts = self._parts_for("infill" if any(isinstance(p, Infill) for p in prompts) else "completion")
         grammar, budget = self._compiler.compile(params.structure, cancel=cancel), GrammarBudget()
         return [
             parts.preparer.generation(
@@ -371,6 +374,9 @@ class Engine:
         check = partial(parts.preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
         chat = parts.template.render(messages, tools if use else (), variables, check, cancel)
+        params = with_thinking_budget(
+            params, variables.get("reasoning_effort"), parts.options.thinking_budget
+        )
         grammar = self._compiler.compile(params.structure, use, chat, cancel)
         return parts.preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat, cancel=cancel)
 
@@ -451,7 +457,7 @@ class Engine:
         return [self._outbox.popleft() for _ in range(len(self._outbox))]
 
     def _requests(
-        self, prompts: Sequence[Prompt], params: SamplingParams, cancel: threading.Event | None
+        self, prompts: Sequence[Prompt | Infill], params: SamplingParams, cancel: threading.Event | None
     ) -> list[Request]:
         try:
             return self.prepare_batch(prompts, params, cancel=cancel)

@@ -23,6 +23,7 @@ from cism_core.speculation.draft_model import DraftModel
 from cism_core.speculation.drafter import Drafter
 from cism_core.speculation.proposer import Proposer
 from cism_core.text.chat import ChatTemplate
+from cism_core.text.infill import infill_marks
 
 _MB = 2**20
 
@@ -78,7 +79,7 @@ def build_parts(
         options=options,
         context_length=context_length,
         capabilities=_capabilities(checkpoint, template),
-        fingerprint=engine_fingerprint(model, checkpoint, source),
+        fingerprint=engine_fingerprint(model, checkpoint, source, options.thinking_budget),
         notices=notices,
         template=template,
         preparer=Preparer(checkpoint, context_length),
@@ -125,8 +126,11 @@ def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts, revision: st
 
 
 def _capabilities(checkpoint: Checkpoint, template: ChatTemplate) -> tuple[Capability, ...]:
+    generating: list[Capability] = ["completion", *template.capabilities]
+    if infill_marks(checkpoint.tokenizer):
+        generating.append("infill")
     return (
-        *(("completion", *template.capabilities) if checkpoint.architecture.has_head else ()),
+        *(generating if checkpoint.architecture.has_head else ()),
         *([checkpoint.pooler.purpose] if checkpoint.pooler else []),
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.errors import ContextLengthError, ParameterError, PromptError, check_cancel
-from cism_core.api.params import JsonSchema, SamplingParams
+from cism_core.api.params import DEFAULT_NEW_TOKENS, Infill, JsonSchema, SamplingParams
 from cism_core.constraints.constraint import Constraint, GrammarBudget
 from cism_core.constraints.grammar import CompiledGrammar
 from cism_core.loading.checkpoint import Checkpoint
@@ -21,9 +21,11 @@ from cism_core.spec.chunks import Sampler
 from cism_core.tasks.decode import Decode, Goal
 from cism_core.tasks.score import Score
 from cism_core.tasks.task import Task
+from cism_core.tasks.thinking import ThinkingBudget
 from cism_core.tasks.transcript import Transcript
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.decoding import Decoder
+from cism_core.text.infill import InfillFormat, infill_marks
 from cism_core.text.stops import StopScanner, StopStrings
 
 MAX_NLL_WINDOW = 2048
@@ -39,10 +41,12 @@ class Preparer:
     def __init__(self, checkpoint: Checkpoint, context_length: int) -> None:
         self._checkpoint = checkpoint
         self._context_length = context_length
+        marks = infill_marks(checkpoint.tokenizer)
+        self._infill_format = InfillFormat(checkpoint.tokenizer, marks) if marks else None
 
     def generation(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         params: SamplingParams,
         *,
         grammar: CompiledGrammar | None = None,
@@ -55,12 +59,21 @@ class Preparer:
         """A request that continues the prompt or, with `max_tokens` 0, only reads it."""
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
-        ids = self._prompt_ids(prompt, params, "messages" if chat else "prompt", cancel)
+        eos_ids = self._checkpoint.eos_ids
+        if isinstance(prompt, Infill):
+            assert self._infill_format
+            ids, truncated = self._infill_ids(self._infill_format, prompt, params, cancel)
+            if not grammar:  # which decides by itself where the text ends
+                eos_ids |= self._infill_format.end_ids
+        else:
+            ids, truncated = self._prompt_ids(prompt, params, "messages" if chat else "prompt", cancel)
         if chat:
             _check_continuation(chat, params)
             warnings = [*chat.warnings, *warnings]
             if params.structure and chat.thinking == "unprompted":  # a tag there is the structure's own text
                 chat = msgspec.structs.replace(chat, thinking="never")
+        elif params.thinking_token_budget not in (None, -1):
+            warnings = [*warnings, "`thinking_token_budget` was skipped: only a chat's reply has thoughts."]
         if grammar:
             warnings = [*warnings, *grammar.warnings]
         tasks: list[Task]
@@ -71,17 +84,19 @@ class Preparer:
             starts_text = chat is not None and not chat.continued and params.structure is None
             marks = chat.marks if chat else ()
             new_decoder = partial(Decoder, self._checkpoint.tokenizer, ids, starts_text, marks)
-            new_transcript = partial(self._transcript, params, StopStrings(params.stop), new_decoder)
+            new_transcript = partial(_transcript, params, StopStrings(params.stop), new_decoder, eos_ids)
             new_constraint = partial(Constraint, grammar, budget or GrammarBudget()) if grammar else None
-            goal = Goal(ids, params, new_transcript, new_constraint)
+            goal = Goal(ids, params, new_transcript, new_constraint, self._thinking_budgets(params, chat))
             samplers = self._samplers(params, len(ids))
             tasks = [Decode(goal, sampler, self._context_length) for sampler in samplers]
-        return Request(ids, params, chat, private=private, tasks=tasks, warnings=warnings)
+        return Request(
+            ids, params, chat, private=private, tasks=tasks, warnings=warnings, truncated_tokens=truncated
+        )
 
     def logits(self, prompt: Prompt, all_positions: bool) -> tuple[Request, NDArray[np.float32]]:
         """A request, and the rows that it fills as it runs."""
         params = SamplingParams(max_tokens=0)
-        ids = self._prompt_ids(prompt, params, "prompt", None)
+        ids, _ = self._prompt_ids(prompt, params, "prompt", None)
         shape = len(ids) if all_positions else 1, self._checkpoint.architecture.vocab_size
         rows = np.empty(shape, np.float32)
         return Request(ids, params, private=True, tasks=[Score(ids, params, logits=rows)]), rows
@@ -120,9 +135,25 @@ class Preparer:
             name,
         )
 
+    def _infill_ids(
+        self, form: InfillFormat, infill: Infill, params: SamplingParams, cancel: threading.Event | None
+    ) -> tuple[list[int], int]:
+        """As `_prompt_ids`. Keeping all that fits leaves room for the middle, up to half the context."""
+        texts = [infill.prefix, infill.suffix, *(file.text for file in infill.files)]
+        self.refuse_if_huge("".join(texts), params, "prompt", cancel)
+        most = params.longest_prompt(self._context_length)
+        if (keep := params.truncate_prompt_tokens) == -1:
+            middle = DEFAULT_NEW_TOKENS if params.max_tokens is None else params.max_tokens
+            keep = self._context_length - min(middle, self._context_length // 2)
+        ids, truncated = form.prompt(infill, keep, cancel)
+        if len(ids) > most:
+            raise self._too_long(len(ids), "prompt")
+        return ids, truncated
+
     def _prompt_ids(
         self, prompt: Prompt, params: SamplingParams, name: str, cancel: threading.Event | None
-    ) -> list[int]:
+    ) -> tuple[list[int], int]:
+        """The checked ids, and how many were dropped as `truncate_prompt_tokens` asks."""
         check_cancel(cancel)
         checkpoint = self._checkpoint
         if isinstance(prompt, str):
@@ -133,7 +164,7 @@ class Preparer:
         if not len(prompt):
             raise PromptError("The prompt is empty.", name)
 
-        most = params.longest_prompt(self._context_length)
+        length, most = len(prompt), params.longest_prompt(self._context_length)
         if (keep := params.truncate_prompt_tokens) is not None:
             prompt = prompt[-(keep if keep > 0 else max(most, 1)) :]
         if len(prompt) > most:
@@ -144,12 +175,20 @@ class Preparer:
             raise PromptError("A prompt must be a string or a list of token ids.", name) from None
         if min(ids) < 0 or max(ids) >= checkpoint.token_count:
             raise PromptError(f"Token ids in {name} must be from 0 to {checkpoint.token_count - 1}.", name)
-        return ids
+        return ids, length - len(ids)
 
     def _check_ids(self, ids: Iterable[int], name: str) -> None:
         count = self._checkpoint.token_count
         if not all(isinstance(token, int) and 0 <= token < count for token in ids):
             raise ParameterError(f"Token ids in {name} must be from 0 to {count - 1}.", name)
+
+    def _thinking_budgets(
+        self, params: SamplingParams, chat: ChatPrompt | None
+    ) -> Callable[[], ThinkingBudget] | None:
+        tokens = params.thinking_token_budget
+        if tokens is None or tokens < 0 or chat is None or chat.thinking == "never":
+            return None
+        return partial(ThinkingBudget, tokens, chat, self._checkpoint.tokenizer)
 
     def _samplers(self, params: SamplingParams, prompt_length: int) -> Iterator[Sampler]:
         given = {
@@ -176,10 +215,11 @@ class Preparer:
                 logit_bias=tuple(params.logit_bias.items()),
             )
 
-    def _transcript(
-        self, params: SamplingParams, stops: StopStrings, new_decoder: Callable[[], Decoder]
-    ) -> Transcript:
-        return Transcript(params, new_decoder(), StopScanner(stops), self._checkpoint.eos_ids)
+
+def _transcript(
+    params: SamplingParams, stops: StopStrings, new_decoder: Callable[[], Decoder], eos_ids: frozenset[int]
+) -> Transcript:
+    return Transcript(params, new_decoder(), StopScanner(stops), eos_ids)
 
 
 def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:

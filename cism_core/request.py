@@ -29,12 +29,14 @@ class Request:
         private: bool = False,
         tasks: Sequence[Task] = (),
         warnings: Sequence[str] = (),
+        truncated_tokens: int = 0,
     ) -> None:
         self.prompt = prompt
         self.params = params
         self.chat = chat
         self.private = private  # shares no blocks with other requests, and leaves none in the cache
         self.warnings = tuple(warnings)  # what was relaxed or skipped to serve it
+        self.truncated_tokens = truncated_tokens  # those that `truncate_prompt_tokens` took from the prompt
         self.usage = Usage(len(prompt) or sum(len(task.tokens) for task in tasks))
         self.timeline = Timeline()
         self.finish_reason: FinishReason | None = None  # that of the choice that ended last

@@ -20,13 +20,14 @@ MAX_THREADS = 256
 
 Precision = Literal["fp32", "int8", "hybrid-int4", "hybrid-fp4"]
 ActPrecision = Literal["int8", "fp32"]
-Capability = Literal["completion", "chat", "tools", "thinking", "embedding", "rerank"]
+Capability = Literal["completion", "chat", "tools", "thinking", "infill", "embedding", "rerank"]
 KvPrecision = Literal["fp16", "fp32", "int8"]
 ThreadCount = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
 DraftLength = Annotated[int, Meta(ge=0, le=MAX_SPEC_K)]
 Progress = Callable[[str, float], None]  # told a stage of a load, and the fraction of it that is done
 
 _Count = Annotated[int, Meta(ge=1)]
+_Budget = Annotated[int, Meta(ge=0)]
 _Wait = Annotated[float, Meta(gt=0)]
 _Megabytes = Annotated[float, Meta(gt=0, le=2**30)]
 
@@ -111,6 +112,10 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         Option("machine", "FOLDER", "keep the prefix cache here too, so that it outlasts a restart"),
     ] = None
     prompt_cache_mb: Annotated[_Megabytes, Option("machine", "MB", "most that the folder may hold")] = 4096
+    thinking_budget: Annotated[
+        _Budget | None,
+        Option("model", "TOKENS", "most tokens of thought, for requests that set no budget"),
+    ] = None
 
     def __post_init__(self) -> None:
         _check_ranges(self)
@@ -134,6 +139,7 @@ class EngineKeywords(TypedDict, total=False):
     draft_model: str | None
     prompt_cache_dir: str | None
     prompt_cache_mb: float
+    thinking_budget: int | None
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):

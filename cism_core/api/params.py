@@ -60,6 +60,21 @@ class Grammar(msgspec.Struct, frozen=True):
 Structure = JsonSchema | Regex | Choice | Grammar
 
 
+class SourceFile(msgspec.Struct, frozen=True):
+    """Another file, or a part of one, that helps to fill in a middle."""
+
+    text: str
+    name: str = ""
+
+
+class Infill(msgspec.Struct, frozen=True):
+    """A prompt whose reply is what belongs between `prefix` and `suffix`. All of it is read as plain text."""
+
+    prefix: str
+    suffix: str = ""
+    files: Sequence[SourceFile] = ()  # truncating drops the earliest of them first
+
+
 class NamedTool(msgspec.Struct, frozen=True):
     """The reply is exactly one call of this tool."""
 
@@ -100,6 +115,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     spec_k: int | None = None
     priority: int = Priority.NORMAL
     cache_salt: str | None = None
+    thinking_token_budget: int | None = None  # in a chat; None is the engine's default, and -1 is no limit
 
     def __post_init__(self) -> None:
         _check_integer("max_tokens", self.max_tokens, 0)
@@ -111,6 +127,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         _check_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
         _check_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, -1)
         _check_integer("spec_k", self.spec_k, 0, MAX_SPEC_K)
+        _check_integer("thinking_token_budget", self.thinking_token_budget, -1)
         _check_integer("priority", self.priority, Priority.BACKGROUND, Priority.CRITICAL)
         _check_range("temperature", self.temperature, 0, 2)
         _check_range("top_p", self.top_p, 0, 1)
@@ -169,6 +186,7 @@ class SamplingKeywords(TypedDict, total=False):
     truncate_prompt_tokens: int | None
     priority: int
     cache_salt: str | None
+    thinking_token_budget: int | None
 
 
 class PoolingKeywords(TypedDict, total=False):

@@ -9,7 +9,9 @@ from cism_core.loading.checkpoint import Checkpoint
 from cism_core.runtime.model import Model
 
 
-def engine_fingerprint(model: Model, checkpoint: Checkpoint, chat_template: str | None) -> str:
+def engine_fingerprint(
+    model: Model, checkpoint: Checkpoint, chat_template: str | None, thinking_budget: int | None = None
+) -> str:
     """Changes with the model's logits, and with all that turns a request into tokens or ends a reply.
 
     It depends on no path or date, so replicas of one model agree on it.
@@ -21,5 +23,6 @@ def engine_fingerprint(model: Model, checkpoint: Checkpoint, chat_template: str 
         sorted(checkpoint.eos_ids),
         sorted(checkpoint.sampling_defaults.items()),
         *([checkpoint.pooler] if checkpoint.pooler else []),
+        *([] if thinking_budget is None else [thinking_budget]),
     )
     return "fp_" + hashlib.sha256(msgspec.msgpack.encode(facts, enc_hook=np.ndarray.tobytes)).hexdigest()[:16]

@@ -12,6 +12,7 @@ from cism_core.constraints.constraint import Constraint
 from cism_core.spec.chunks import Reading, Readout, Sampler
 from cism_core.tasks.scorer import NOT_FINITE, Scorer
 from cism_core.tasks.task import Ask, Report
+from cism_core.tasks.thinking import ThinkingBudget
 from cism_core.tasks.transcript import Transcript
 
 
@@ -22,6 +23,7 @@ class Goal(msgspec.Struct, frozen=True):
     params: SamplingParams
     new_transcript: Callable[[], Transcript]
     new_constraint: Callable[[], Constraint] | None
+    new_thinking_budget: Callable[[], ThinkingBudget] | None = None
 
     def limit(self, context_length: int) -> int:
         """The most tokens that a choice may reach, the prompt included."""
@@ -33,8 +35,9 @@ class Decode:
     """Samples tokens until something ends it, and reports them as text.
 
     `tokens` is the prompt, then the output. Its first `transcript.length` output tokens have been
-    reported, and those up to `scorer.settled` are ready to be. Any after that were forced by the grammar,
-    and wait for their scores: like the prompt's, they are known before they are computed.
+    reported, and those up to `scorer.settled` are ready to be. Any after that were forced, by the
+    grammar or the thinking budget, and wait for their scores: like the prompt's, they are known before they
+    are computed.
     """
 
     atomic = False
@@ -48,6 +51,7 @@ class Decode:
         self._limit = goal.limit(context_length)
         self._transcript = goal.new_transcript()
         self._constraint = goal.new_constraint() if goal.new_constraint else None
+        self._thinking = goal.new_thinking_budget() if goal.new_thinking_budget else None
         prompt_logprobs = None if self.index else goal.params.prompt_logprobs  # the first scores it for all
         self._scorer = Scorer(self.tokens, prompt_logprobs, goal.params.logprobs)
         self._ending: FinishReason | None = None  # set once `tokens` holds all that there will be
@@ -92,6 +96,10 @@ class Decode:
             self._scorer.record(reading.token, reading)
             if readout.token is None:
                 sampled.append(reading.token)
+                if self._thinking:
+                    self._thinking.add([reading.token])
+                    if self._thinking.spent:
+                        break
                 if len(sampled) > len(ask.draft) or reading.token != ask.draft[len(sampled) - 1]:
                     break
         self.tokens.extend(sampled)
@@ -147,10 +155,30 @@ class Decode:
         else:
             self._error = GenerationError(NOT_FINITE)
 
+    def _force(self) -> None:
+        """What the grammar forces may open the thoughts, and closing them may have it force more."""
+        self._follow_grammar()
+        if self._thinking and self._thinking.spent and not (self._constraint and self._constraint.finished):
+            closing = self._thinking.closing[: self._limit - len(self.tokens)]
+            self._append(closing)
+            if self._constraint:
+                self._constraint.advance(closing)
+            self._follow_grammar()
+
+    def _follow_grammar(self) -> None:
+        if self._constraint:
+            self._append(self._constraint.force(self._limit - len(self.tokens)))
+
+    def _append(self, forced: Sequence[int]) -> None:
+        self.tokens.extend(forced)
+        if self._thinking:
+            self._thinking.add(forced)
+
     def _look_ahead(self) -> None:
-        """Appends what the grammar forces, and notes whether any token is left to sample."""
+        """Appends what is forced, and notes whether any token is left to sample."""
+        if not self._ending and not self._error:
+            self._force()
         if self._constraint and not self._ending and not self._error:
-            self.tokens.extend(self._constraint.force(self._limit - len(self.tokens)))
             if self._constraint.finished:
                 self._ending = "stop"
             else:

@@ -28,6 +28,11 @@ class Decoder:
         starts_text = starts_text or not any(map(tokenizer.visible_bytes, prompt))
         self._strip_space = tokenizer.strips_first_space and starts_text
 
+    @property
+    def in_character(self) -> bool:
+        """Whether the tokens so far end inside a character."""
+        return bool(self._pending)
+
     def feed(self, token: int) -> str:
         """The characters that the token completes."""
         data = self._pending + self._visible_bytes(token)

@@ -151,11 +151,15 @@ class Tokenizer:
 
         Those among `marks`, which are a `ChatPrompt`'s, are the exception.
         """
-        lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
         text = self._special_markers.disarm(text)
         for mark in marks:
             text = text.replace(self._special_markers.disarm(mark), mark)
-        return list(self._encode_after(lead, text, None).tolist())
+        return self.encode_fragment(text)
+
+    def encode_fragment(self, text: str, *, cancel: threading.Event | None = None) -> list[int]:
+        """As `encode_marked`, for text from the middle of another: no space is put before it."""
+        lead = "\x02" if self.strips_first_space else ""  # takes the space, and merges with nothing
+        return self.encode_marked(lead + text, cancel=cancel)[len(self.encode_marked(lead)) :]
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes of a token. A special one gives its name, and an id with no token gives nothing."""
