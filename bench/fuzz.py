@@ -17,8 +17,7 @@ from bench import hostile, servers
 from bench.client import CHAT, COMPLETIONS, BenchError, Json, events
 from bench.servers import Server
 from bench.table import table
-from tests import tiny
-from tests.tiny import pooling
+from tests.tiny import infill, pooling
 
 CLIENTS = 3
 PATIENCE = 90  # seconds: a request that takes longer has hung
@@ -26,11 +25,15 @@ PATIENCE = 90  # seconds: a request that takes longer has hung
 SKIPPED_ROUTES = ("/v1/models/", "/v1/bench/", "/v1/cache/")
 
 _MODELS = ("generator", "bert", "bert-reranker")  # as they are served
+_FAULTS = ("server_error", "api_error", "overloaded_error")  # as OpenAI and Anthropic call a 5xx
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SOUND_BODIES: dict[str, Json] = {
     CHAT: {"messages": _HELLO},
     COMPLETIONS: {"prompt": "Hello"},
     "/v1/responses": {"input": "Hello"},
+    "/v1/messages": {"messages": _HELLO},
+    "/v1/messages/count_tokens": {"messages": _HELLO},
+    "/infill": {"input_prefix": "Hello"},
     "/v1/tokenize": {"text": "Hello"},
     "/v1/embeddings": {"input": ["Hello", [7]]},
     "/v1/rerank": {"query": "Hello", "documents": ["Hello", {"text": "there"}]},
@@ -47,6 +50,7 @@ _TEXTS = (
     "{{ 1 }}",
     '{"a": ',
     "<think>",
+    "<|fim_middle|>",
     "7",
 )
 _ODD_VALUES: tuple[object, ...] = (None, True, [], {}, [[]], [None], {"": None}, "a", -1)
@@ -120,7 +124,7 @@ def outcome_of(server: Server, path: str, body: bytes) -> int:
     except (OSError, http.client.HTTPException) as error:
         raise BenchError(f"no reply: {error!r}") from error
     for event in events(iter(data.splitlines())):
-        if event.get("type") == "response.failed" or (event.get("error") or {}).get("type") == "server_error":
+        if event.get("type") == "response.failed" or (event.get("error") or {}).get("type") in _FAULTS:
             raise BenchError(f"the stream failed: {event}")
     if response.status >= 500 or (response.status != 200 and b"panic" in data):
         raise BenchError(f"{response.status} {data[:300]!r}")
@@ -160,7 +164,7 @@ def main() -> None:
     options = parser.parse_args()
     numbers = itertools.count() if options.only is None else iter([options.only])
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or str(tiny.build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
+        model = options.model or str(infill.build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
         variables = {} if options.model else {"CISM_CACHE_DIR": folder}
         others = [pooling.build(name, Path(folder) / name) for name in _MODELS[1:]]  # type: ignore[no-untyped-call]
         with servers.cism(

@@ -16,7 +16,8 @@ from cism_server.http.delivery import deliver
 from cism_server.http.errors import answer_errors, http_log
 from cism_server.http.guards import add_cors_headers, guard
 from cism_server.http.keys import SERVICE, SETTINGS
-from cism_server.routes import admin, openai, retrieval, status, tokens
+from cism_server.routes import admin, infill, openai, retrieval, status, tokens
+from cism_server.routes.anthropic import messages
 from cism_server.serving.log import log
 from cism_server.serving.recipe import loaded_with
 from cism_server.serving.service import Service
@@ -29,6 +30,8 @@ _ROUTES = [
     admin.routes,
     tokens.routes,
     retrieval.routes,
+    messages.routes,
+    infill.routes,
     openai.routes,  # last, since /v1/models/{id} matches any name
 ]
 

@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from cism_server.http.dialects import is_anthropic
 from cism_server.http.keys import SETTINGS
 
 _STREAM_HEADERS = {
@@ -73,7 +74,7 @@ async def _in_time(request: web.Request, write: Awaitable[None]) -> None:
 
 
 class EventStream:
-    """A response of server-sent events that sends comments while it has nothing else to send."""
+    """A response of server-sent events that sends comments, or pings, while it has nothing else to send."""
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=_STREAM_HEADERS)
@@ -113,8 +114,9 @@ class EventStream:
             await _in_time(self._request, self.response.write(data))
 
     async def _keep_alive(self, interval: float) -> None:
+        ping = event({"type": "ping"}, "ping") if is_anthropic(self._request) else b": keep-alive\n\n"
         with suppress(ConnectionError):
             while interval:
                 await asyncio.sleep(max(0, self._last_sent + interval - self._loop.time()))
                 if self._loop.time() >= self._last_sent + interval:
-                    await self.send(b": keep-alive\n\n")
+                    await self.send(ping)

@@ -1,4 +1,4 @@
-"""The error shape, and the one place where exceptions become HTTP."""
+"""The error shapes, and the one place where exceptions become HTTP."""
 
 import logging
 from typing import Literal
@@ -8,6 +8,7 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from cism_server.http.dialects import is_anthropic
 from cism_server.http.keys import SERVICE
 from cism_server.serving.errors import ApiError, as_api_error
 from cism_server.serving.log import get_logger
@@ -41,6 +42,15 @@ _STATUS = {
     "model_load_failed": 503,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _MAX_MESSAGE = 2000  # characters: a message may quote the request
 
 
@@ -54,9 +64,24 @@ class ErrorDetail(msgspec.Struct):
 
 
 class ErrorReply(msgspec.Struct):
-    """The body of every error."""
+    """The body of every error for other clients than Anthropic's."""
 
     error: ErrorDetail
+
+
+class AnthropicErrorDetail(msgspec.Struct):
+    """What went wrong, as Anthropic sorts it, with this server's `param` and `code`."""
+
+    type: str
+    message: str
+    param: str | None
+    code: str
+
+
+class AnthropicErrorReply(msgspec.Struct, tag="error"):
+    """The body of every error for Anthropic's clients."""
+
+    error: AnthropicErrorDetail
 
 
 def error_reply(error: ApiError) -> ErrorReply:
@@ -72,9 +97,19 @@ def error_reply(error: ApiError) -> ErrorReply:
     return ErrorReply(detail)
 
 
-def error_response(error: ApiError) -> web.Response:
-    """The response that tells a client of `error`. Its code decides the status."""
-    status, body = _STATUS[error.code], msgspec.json.encode(error_reply(error))
+def anthropic_error_reply(error: ApiError) -> AnthropicErrorReply:
+    """The body that tells one of Anthropic's clients of `error`."""
+    kind = _ANTHROPIC_TYPES.get(_STATUS[error.code], "invalid_request_error")
+    message = str(error)[:_MAX_MESSAGE]
+    if error.code == "context_length_exceeded":  # agents shorten their history when they see these words
+        message = f"prompt is too long: {message}"
+    return AnthropicErrorReply(AnthropicErrorDetail(kind, message, error.param, error.code))
+
+
+def error_response(request: web.Request, error: ApiError) -> web.Response:
+    """The response that tells a request's client of `error`. Its code decides the status."""
+    reply = anthropic_error_reply(error) if is_anthropic(request) else error_reply(error)
+    status, body = _STATUS[error.code], msgspec.json.encode(reply)
     return web.Response(
         body=body, status=status, headers=_HEADERS.get(status), content_type="application/json"
     )
@@ -114,7 +149,7 @@ def record_refusal(request: web.Request, error: ApiError) -> None:
 
 def _refuse(request: web.Request, error: ApiError) -> web.Response:
     record_refusal(request, error)
-    response = error_response(error)
+    response = error_response(request, error)
     if not request.content.is_eof():
         response.force_close()
     return response

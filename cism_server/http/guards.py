@@ -15,6 +15,8 @@ from cism_server.settings import Settings
 
 H = TypeVar("H", bound=Callable[..., object])
 
+KEY_HEADER = "x-api-key"  # where Anthropic's clients send the key
+
 _public: set[object] = set()
 _operator: set[object] = set()
 _always_open: set[object] = set()
@@ -81,7 +83,7 @@ async def add_cors_headers(request: web.Request, response: web.StreamResponse) -
     """Lets an allowed origin read the reply. Runs as headers go out, so streams and errors get them too."""
     if hdrs.ORIGIN in request.headers and _origin_allowed(request):
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = request.headers[hdrs.ORIGIN]
-        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "Retry-After, X-Request-Id"
+        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "Retry-After, X-Request-Id, Request-Id"
         response.headers.add(hdrs.VARY, hdrs.ORIGIN)
 
 
@@ -124,7 +126,12 @@ def _preflight(request: web.Request) -> web.Response:
 
 
 def _check_key(request: web.Request, key: str) -> None:
-    scheme, _, given = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-    matches = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given.strip(), key)))
-    if scheme.lower() != "bearer" or not matches:
-        raise ApiError("invalid_api_key", "Send the server's API key as `Authorization: Bearer KEY`.")
+    """Either header may hold it. Claude Code can send both, and only one of them be meant."""
+    scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    offered = (token if scheme.lower() == "bearer" else "", request.headers.get(KEY_HEADER, ""))
+    expected = key.encode(errors="surrogateescape")
+    if not any(
+        hmac.compare_digest(text.strip().encode(errors="surrogateescape"), expected) for text in offered
+    ):
+        message = f"Send the server's API key as `Authorization: Bearer KEY`, or as `{KEY_HEADER}: KEY`."
+        raise ApiError("invalid_api_key", message)

@@ -13,8 +13,9 @@ import msgspec
 from aiohttp import web
 
 from cism_server.http.body import json_response
-from cism_server.http.errors import ErrorReply
-from cism_server.http.guards import H, is_public, public
+from cism_server.http.dialects import is_anthropic_path
+from cism_server.http.errors import AnthropicErrorReply, ErrorReply
+from cism_server.http.guards import KEY_HEADER, H, is_public, public
 
 routes = web.RouteTableDef()
 
@@ -54,7 +55,7 @@ def package_version() -> str:
 async def openapi(request: web.Request) -> web.Response:
     """This description of the API."""
     used = [kind for shapes in _shapes.values() for kind in shapes[:3] if kind is not None]
-    kinds = [ErrorReply, *used]
+    kinds = [ErrorReply, AnthropicErrorReply, *used]
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(kinds, schemas, strict=True))
     paths: dict[str, dict[str, Any]] = {}
@@ -69,7 +70,10 @@ async def openapi(request: web.Request) -> web.Response:
             "paths": paths,
             "components": {
                 "schemas": components,
-                "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+                "securitySchemes": {
+                    "key": {"type": "http", "scheme": "bearer"},
+                    "header_key": {"type": "apiKey", "in": "header", "name": KEY_HEADER},
+                },
             },
         }
     )
@@ -81,16 +85,17 @@ def _operation(path: str, handler: object, schema_of: dict[object, dict[str, Any
         return {media: {"schema": schema_of[kind]} for media, kind in kinds.items() if kind is not None}
 
     shapes = _shapes.get(handler, _Shapes())
+    error = AnthropicErrorReply if is_anthropic_path(path) else ErrorReply
     operation = {
         "summary": (inspect.getdoc(handler) or "").partition("\n")[0],
-        "security": [] if is_public(handler) else [{"key": []}],
+        "security": [] if is_public(handler) else [{"key": []}, {"header_key": []}],
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", path)
         ],
         "responses": {
             str(shapes.status): {"description": "Success", "content": content(shapes.reply, shapes.chunk)},
-            "default": {"description": "An error", "content": content(ErrorReply)},
+            "default": {"description": "An error", "content": content(error)},
         },
     }
     if shapes.body is not None:

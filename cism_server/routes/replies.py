@@ -12,6 +12,7 @@ from aiohttp import web
 from cism_server.http.admission import admit
 from cism_server.http.body import encoded_response
 from cism_server.http.delivery import EventStream, event
+from cism_server.http.dialects import id_headers
 from cism_server.http.errors import error_reply, record_refusal
 from cism_server.http.keys import SERVICE, SETTINGS
 from cism_server.serving.choice import Delta
@@ -82,15 +83,15 @@ async def send_reply(
     admitted = partial(admit, request, model, id_prefix, source.purpose)
     if not streamed:
         async with admitted() as job:
-            return await _whole(*await _start(request, job, source, make_writer, streamed=False))
+            return await _whole(request, *await _start(request, job, source, make_writer, streamed=False))
 
     with EventStream(request) as stream:
         patience = request.app[SETTINGS].sse_keepalive
-        long_wait = LongWait(patience, lambda job_id: stream.open({"X-Request-Id": job_id}, overdue=True))
+        long_wait = LongWait(patience, lambda job_id: stream.open(id_headers(request, job_id), overdue=True))
         try:
             async with admitted(long_wait if patience else None) as job:
                 reply, writer = await _start(request, job, source, make_writer, streamed=True)
-                await stream.open({"X-Request-Id": job.id})
+                await stream.open(id_headers(request, job.id))
                 await _stream(reply, writer, stream)
         except Exception as error:
             if not stream.is_open:
@@ -121,12 +122,12 @@ async def _start(
     return reply, writer
 
 
-async def _whole(reply: Reply, writer: ReplyWriter) -> web.Response:
+async def _whole(request: web.Request, reply: Reply, writer: ReplyWriter) -> web.Response:
     job = reply.job
     async for delta in reply.deltas():
         writer.note(delta)
     response = encoded_response(await job.write(lambda: msgspec.json.encode(writer.whole()), job.reply_bytes))
-    response.headers["X-Request-Id"] = job.id
+    response.headers.update(id_headers(request, job.id))
     return response
 
 

@@ -58,7 +58,9 @@ async def ready(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     if service.ready:
         return json_response(Status("ready"))
-    return error_response(service.refusal() or ApiError("server_unavailable", "No model is ready yet."))
+    return error_response(
+        request, service.refusal() or ApiError("server_unavailable", "No model is ready yet.")
+    )
 
 
 @routes.get("/metrics")

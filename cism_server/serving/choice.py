@@ -67,6 +67,7 @@ class ReplyChoice:
         self.calls: list[Call] = []  # for the client to run
         self.finish_reason: ChoiceEnding | None = None
         self.stop_reason: str | int | None = None
+        self.tokens = 0
         self.reasoning_tokens = 0
         self._kept = kept
         self._started = False
@@ -88,10 +89,16 @@ class ReplyChoice:
         """Whether the turn has ended in calls of which the server runs some."""
         return self.finish_reason == "tool_calls" and any(call.index is None for call in self.turn_calls)
 
+    @property
+    def ran_out_in_thoughts(self) -> bool:
+        """Whether a limit ended it before the model had ended its thoughts."""
+        return self.finish_reason == "length" and self._parser is not None and self._parser.in_thoughts
+
     def add(self, output: Output, tokenizer: Tokenizer) -> Delta:
         """Reads the engine's next output for this choice."""
         delta = Delta(self, not self._started, self._parse(output), output.token_ids, output.logprobs)
         self._started = True
+        self.tokens += len(output.token_ids)
         if self._kept or self._parser is not None:  # the end of a chat's turn reads its text again
             self._pieces += delta.pieces
             self._token_ids += delta.token_ids

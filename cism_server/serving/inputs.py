@@ -7,7 +7,16 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from cism_core import Capability, Engine, Request, RequestError, SamplingParams, ToolChoice, content_text
+from cism_core import (
+    Capability,
+    Engine,
+    Infill,
+    Request,
+    RequestError,
+    SamplingParams,
+    ToolChoice,
+    content_text,
+)
 
 
 class Translation(msgspec.Struct, frozen=True):
@@ -27,14 +36,17 @@ class Translation(msgspec.Struct, frozen=True):
 
 
 class Prompts(msgspec.Struct, frozen=True):
-    """Texts or lists of token ids, each to be continued."""
+    """Texts or lists of token ids, each to be continued; or texts, each to have its middle filled in."""
 
-    purpose: ClassVar[Capability] = "completion"
-
-    prompts: Sequence[str | list[int]]
+    prompts: Sequence[str | list[int] | Infill]
     params: SamplingParams
     seed_step: int = 0  # what each prompt adds to the seed of the one before
     translation: Translation = Translation()
+
+    @property
+    def purpose(self) -> Capability:
+        """What the model must be able to do."""
+        return "infill" if isinstance(self.prompts[0], Infill) else "completion"
 
     @property
     def compiles(self) -> bool:
@@ -78,6 +90,12 @@ class Conversation(msgspec.Struct, frozen=True):
                 cancel=cancel,
             )
         return [request]
+
+    def prompt_ids(self, engine: Engine, cancel: threading.Event) -> list[int]:
+        """The prompt that `prepare` would make, however long it is. Slow too."""
+        tools = () if self.tool_choice == "none" else self.tools
+        with self.translation.naming_fields():
+            return engine.format_chat(self.messages, tools, self.variables, cancel=cancel)
 
     def followed_by(self, answer: dict[str, Any], *later: dict[str, Any]) -> "Conversation":
         """The conversation once it has been answered. An answer that continued a message joins it."""

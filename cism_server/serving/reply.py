@@ -11,6 +11,10 @@ from cism_server.serving.job import Job
 from cism_server.serving.server_tools import ServerCall, ServerTool, ToolRounds
 from cism_server.serving.sizes import check_reply_size, expected_output_size, prompt_scores_size
 
+_STILL_THINKING = (
+    "The model was still thinking when the reply reached its limit. Raise that, or set a thinking budget."
+)
+
 
 class Reply:
     """The choices that answer one request of a client, numbered prompt by prompt."""
@@ -61,7 +65,8 @@ class Reply:
     def warnings(self) -> list[str]:
         """What was relaxed or skipped to serve the request, each thing once."""
         prepared = (warning for request in self.job.requests for warning in request.warnings)
-        return list(dict.fromkeys([*self._source.translation.warnings, *prepared]))
+        ended = (_STILL_THINKING for choice in self.choices if choice.ran_out_in_thoughts)
+        return list(dict.fromkeys([*self._source.translation.warnings, *prepared, *ended]))
 
     @property
     def reasoning_tokens(self) -> int:

@@ -25,6 +25,8 @@ MINIMAL = {
     BATCH: {"prompts": ["roses are"], "max_tokens": 8},
     RESPONSES: {"input": "hello world", "max_output_tokens": 8},
 }
+MESSAGES, COUNT = "/v1/messages", "/v1/messages/count_tokens"
+_ALL_MINIMAL = MINIMAL | {MESSAGES: MINIMAL[CHAT], COUNT: {"messages": HELLO}}
 # Far more work than any test waits for.
 ENDLESS = {"max_tokens": 4000, "n": 16, "ignore_eos": True, "spec_k": 0}
 
@@ -103,7 +105,7 @@ class Client:
 
     def open(self, path, headers=None, **fields):
         """The raw response to a minimal request with `fields` added."""
-        body = MINIMAL.get(path.removesuffix("/render"), {}) | fields
+        body = _ALL_MINIMAL.get(path.removesuffix("/render"), {}) | fields
         return self.session.post(self.url + path, json=body, headers=headers)
 
     async def get(self, path):

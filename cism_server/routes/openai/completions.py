@@ -7,8 +7,8 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, UnsetType
 
-from cism_core import Content, Request
-from cism_server.http.body import read_body, translate
+from cism_core import Content, Infill, Request
+from cism_server.http.body import MAX_BODY_BYTES, read_body, translate
 from cism_server.http.openapi import describe
 from cism_server.routes.openai.envelope import Envelope, EnvelopeWriter
 from cism_server.routes.openai.fields import GenerationRequest, PromptsField, as_prompts, refuse
@@ -30,14 +30,13 @@ routes = web.RouteTableDef()
 class _TextRequest(GenerationRequest, kw_only=True):
     logprobs: TopCount | None = None
     echo: bool | None = None
-    # Read only to be refused.
     suffix: str | None = None
-    best_of: int | None = None
+    best_of: int | None = None  # read only to be refused
 
     def source(self, prompts: list[str | list[int]], field: str, seed_step: int = 0) -> Prompts:
         """The prompts, which came in `field`, with their parameters."""
         params = self.params(DEFAULT_MAX_TOKENS, self.logprobs, self.logprobs if self.echo else None)
-        refuse(suffix=self.suffix, best_of=self.best_of not in (None, 1, params.n))
+        refuse(best_of=self.best_of not in (None, 1, params.n))
         if not prompts:
             raise ApiError("invalid_prompt", f"`{field}` is an empty list.", field)
         if len(prompts) * params.n > MAX_SEQUENCES:
@@ -45,7 +44,27 @@ class _TextRequest(GenerationRequest, kw_only=True):
             raise ApiError("invalid_parameter", message, field)
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise ApiError("invalid_prompt", f"`{field}` mixes token ids with whole prompts.", field)
-        return Prompts(prompts, params, seed_step, self.translation())
+        asked = self._infills(prompts, self.suffix) if self.suffix else prompts
+        return Prompts(asked, params, seed_step, self.translation())
+
+    def field_names(self) -> dict[str, str]:
+        """The shared names. A model that cannot fill in a middle is blamed on the field that asks for one."""
+        return super().field_names() | ({"model": "suffix"} if self.suffix else {})
+
+    def _infills(self, prompts: list[str | list[int]], suffix: str) -> list[Infill]:
+        infills = [Infill(prompt, suffix) for prompt in prompts if isinstance(prompt, str)]
+        if len(infills) < len(prompts):
+            raise ApiError(
+                "invalid_prompt", "`suffix` goes with prompts of text, not of token ids.", "suffix"
+            )
+        if len(suffix) * len(prompts) > MAX_BODY_BYTES:
+            message = (
+                f"Each prompt repeats `suffix`, which makes over {MAX_BODY_BYTES >> 20} MiB. Send fewer."
+            )
+            raise ApiError("invalid_parameter", message, "suffix")
+        if self.echo:
+            raise ApiError("invalid_parameter", "Give either `suffix` or `echo`, not both.", "echo")
+        return infills
 
 
 class CompletionRequest(_TextRequest, kw_only=True):

@@ -63,6 +63,8 @@ class GenerationRequest(StructureFields, kw_only=True):
     cache_salt: str | None = None
     spec_k: int | None = None
     priority: PriorityField | None = None
+    thinking_token_budget: int | None = None
+    thinking_budget_tokens: int | None = None
 
     @property
     def include_usage(self) -> bool:
@@ -89,6 +91,12 @@ class GenerationRequest(StructureFields, kw_only=True):
             "repetition_penalty": _either(
                 "repetition_penalty", self.repetition_penalty, "repeat_penalty", self.repeat_penalty
             ),
+            "thinking_token_budget": _either(
+                "thinking_token_budget",
+                self.thinking_token_budget,
+                "thinking_budget_tokens",
+                self.thinking_budget_tokens,
+            ),
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
             "priority": None if self.priority is None else priority_of(self.priority),
             "structure": self.structure()[1],
@@ -100,15 +108,30 @@ class GenerationRequest(StructureFields, kw_only=True):
 
     def translation(self, *warnings: str) -> Translation:
         """What became of these fields on their way to the library, with a route's own `warnings`."""
+        options = self.structured_outputs.warnings() if self.structured_outputs else []
+        return Translation((*self.foreign_warnings(), *options, *warnings), self.field_names())
+
+    def field_names(self) -> dict[str, str]:
+        """From the library's name for a field to the one that the client used, where they differ."""
         names = {}
         if self.n_predict is not None:
             names["max_tokens"] = "n_predict"
         if self.repeat_penalty is not None:
             names["repetition_penalty"] = "repeat_penalty"
+        if self.thinking_budget_tokens is not None:
+            names["thinking_token_budget"] = "thinking_budget_tokens"
         if (field := self.structure()[0]) not in (None, *_STRUCTURE_PARAMS):
             names |= dict.fromkeys(_STRUCTURE_PARAMS, str(field))
-        options = self.structured_outputs.warnings() if self.structured_outputs else []
-        return Translation((*self.foreign_warnings(), *options, *warnings), names)
+        return names
+
+    def refuse_all_but_one_text(self) -> None:
+        """For a route whose reply has no place for a second choice, or for the prompt's ids and scores."""
+        refuse(
+            "Use /v1/chat/completions.",
+            n=self.n not in (None, 1),
+            return_token_ids=self.return_token_ids,
+            prompt_logprobs=self.prompt_logprobs is not None,
+        )
 
 
 def as_prompts(field: PromptsField) -> list[str | list[int]]:

@@ -1,8 +1,9 @@
 """The fields of vLLM and llama.cpp that would change the output, and that this server lacks."""
 
 import inspect
+from collections.abc import Container
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -12,6 +13,8 @@ class ForeignFields(msgspec.Struct, kw_only=True):
 
     A field that only tunes another, such as `mirostat_tau`, is left out.
     """
+
+    honoured: ClassVar[frozenset[str]] = frozenset()  # those that a subclass does support
 
     # vLLM's
     add_special_tokens: Any = True
@@ -29,7 +32,6 @@ class ForeignFields(msgspec.Struct, kw_only=True):
     return_tokens_as_token_ids: Any = False
     skip_special_tokens: Any = True
     structural_tag: Any = None
-    thinking_token_budget: Any = -1
     truncation_side: Any = "left"
     use_beam_search: Any = False
     vllm_xargs: Any = None
@@ -54,14 +56,13 @@ class ForeignFields(msgspec.Struct, kw_only=True):
     samplers: Any = None
     t_max_predict_ms: Any = 0
     tfs_z: Any = 1
-    thinking_budget_tokens: Any = -1
     top_n_sigma: Any = -1
     typical_p: Any = 1
     xtc_probability: Any = 0
 
     def foreign_warnings(self) -> list[str]:
         """A warning for each of these fields that asks for something. A subclass may change a default."""
-        return skipped_fields(self, ForeignFields)
+        return skipped_fields(self, ForeignFields, self.honoured)
 
 
 _ALSO_NEUTRAL = {
@@ -73,13 +74,15 @@ _ALSO_NEUTRAL = {
 }
 
 
-def skipped_fields(request: msgspec.Struct, foreign: type[msgspec.Struct]) -> list[str]:
+def skipped_fields(
+    request: msgspec.Struct, foreign: type[msgspec.Struct], honoured: Container[str] = ()
+) -> list[str]:
     """A warning for each field that `foreign` itself declares, and that `request` moves off its default."""
     values = msgspec.structs.asdict(request)
     return [
         skipped(name)
         for name, default in _defaults(type(request), foreign).items()
-        if values[name] not in (None, "", [], {}, default, _ALSO_NEUTRAL.get(name))
+        if name not in honoured and values[name] not in (None, "", [], {}, default, _ALSO_NEUTRAL.get(name))
     ]
 
 

@@ -8,8 +8,10 @@ from msgspec import UNSET, UnsetType
 
 from cism_core import Capability
 from cism_server.http.body import json_response
+from cism_server.http.dialects import is_anthropic
 from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
+from cism_server.routes.anthropic.models import AnthropicModel, AnthropicModelPage
 from cism_server.serving.errors import unsupported
 from cism_server.serving.library import Listing
 from cism_server.serving.names import full_name, missing_model
@@ -87,11 +89,19 @@ def _listed_card(listing: Listing, capabilities: Sequence[Capability] | None) ->
     )
 
 
+def _for_anthropic(card: ModelCard) -> AnthropicModel:
+    context_length = None if card.context_length is UNSET else card.context_length
+    return AnthropicModel.of(card.id, card.created, context_length)
+
+
 @routes.get("/v1/models")
 @describe(reply=ModelList)
 async def list_models(request: web.Request) -> web.Response:
     """The models that a request may name."""
-    return json_response(ModelList(list((await model_cards(request.app[SERVICE])).values())))
+    cards = list((await model_cards(request.app[SERVICE])).values())
+    if is_anthropic(request):
+        return json_response(AnthropicModelPage.of([_for_anthropic(card) for card in cards]))
+    return json_response(ModelList(cards))
 
 
 @routes.get("/v1/models/{id:.+}")
@@ -101,7 +111,7 @@ async def get_model(request: web.Request) -> web.Response:
     service, name = request.app[SERVICE], request.match_info["id"]
     cards = await model_cards(service)
     if found := full_name(name, cards):
-        return json_response(cards[found])
+        return json_response(_for_anthropic(cards[found]) if is_anthropic(request) else cards[found])
     raise missing_model(name, cards, service.settings.on_demand)
 
 

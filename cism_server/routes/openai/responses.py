@@ -131,12 +131,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
             background=self.background,
         )
         refuse("Shorten `input`.", truncation=self.truncation == "auto")
-        refuse(
-            "Use /v1/chat/completions.",
-            n=self.n not in (None, 1),
-            return_token_ids=self.return_token_ids,
-            prompt_logprobs=self.prompt_logprobs is not None,
-        )
+        self.refuse_all_but_one_text()
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         hosted = sorted(_HOSTED_ITEMS.intersection(item.type for item in items))

@@ -1,0 +1,48 @@
+"""`/v1/messages`, and counting the tokens of its prompt."""
+
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from cism_server.http.admission import admit
+from cism_server.http.body import json_response, read_body, translate
+from cism_server.http.openapi import describe
+from cism_server.routes.anthropic.output import AnthropicMessage, MessageWriter, error_event
+from cism_server.routes.anthropic.request import MessagesRequest
+from cism_server.routes.replies import send_reply
+
+routes = web.RouteTableDef()
+
+
+class TokenCount(msgspec.Struct):
+    """The length of a prompt."""
+
+    input_tokens: int
+
+
+@routes.post("/v1/messages")
+@describe(MessagesRequest, AnthropicMessage)
+async def messages(request: web.Request) -> web.StreamResponse:
+    """Answer a conversation, in the shape of Anthropic's Messages API."""
+    body = await read_body(request, MessagesRequest)
+    return await send_reply(
+        request,
+        await translate(request, body.conversation),
+        partial(MessageWriter, body),
+        model=body.model,
+        streamed=bool(body.stream),
+        id_prefix="msg_",
+        refusal=error_event,
+    )
+
+
+@routes.post("/v1/messages/count_tokens")
+@describe(MessagesRequest, TokenCount)
+async def count_tokens(request: web.Request) -> web.Response:
+    """The tokens in a message's prompt, whether or not they fit."""
+    body = await read_body(request, MessagesRequest)
+    conversation = await translate(request, body.conversation)
+    async with admit(request, body.model, "count-", conversation.purpose) as job:
+        count = await job.prepare(lambda: len(conversation.prompt_ids(job.engine, job.cancel)))
+    return json_response(TokenCount(count))

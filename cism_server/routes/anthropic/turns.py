@@ -1,0 +1,175 @@
+"""Anthropic's system prompt and messages, as the chat messages that the library takes."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any, Literal
+
+import msgspec
+
+from cism_server.routes.openai.messages import result_content
+from cism_server.serving.errors import ApiError, unsupported
+
+# Claude Code starts its system prompt with this line, and changes it on every request. Where a proxy has
+# joined the blocks, the prompt follows the last `name=value;` on the same line.
+_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:(?: ?[\w.-]+=[^;\n]*;)*+(?:(?<=;)(?=\S)|.*)")
+_BETWEEN_BLOCKS = "\n\n"
+
+
+class BlockSource(msgspec.Struct):
+    """Where a document's or an image's content is."""
+
+    type: str
+    data: str | None = None
+    content: Any = None  # a string or blocks
+
+
+class InputBlock(msgspec.Struct):
+    """One block of a message's content, with the fields of every type that is read."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None  # each of Anthropic's own tools has another shape for its results
+    is_error: bool | None = None
+    status: str | None = None
+    tool_name: str | None = None
+    title: str | None = None
+    context: str | None = None
+    source: BlockSource | str | None = None
+
+
+Blocks = str | list[InputBlock]
+
+
+class Turn(msgspec.Struct):
+    """One message."""
+
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+class History:
+    """A request's `system` and `messages` as chat messages, and what was skipped on the way."""
+
+    def __init__(self, system: Blocks | None, turns: list[Turn]) -> None:
+        self.messages: list[dict[str, Any]] = []
+        self.warnings: list[str] = []
+        if instructions := _without_billing_line(self._text(system or "", "system")):
+            self.messages.append({"role": "system", "content": instructions})
+        # Messages of one role in a row are one turn.
+        for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
+            blocks = [
+                (block, f"messages[{number}].content")
+                for number, turn in run
+                for block in _as_blocks(turn.content)
+                if not self._skips(block)
+            ]
+            if role == "assistant":
+                self._add_answer(blocks)
+            else:
+                self._add_input(role, blocks)
+        if self.messages[1:] and self.messages[-1] == {"role": "assistant", "content": ""}:
+            self.messages.pop()  # an empty prefill is none
+
+    def _skips(self, block: InputBlock) -> bool:
+        """What only Anthropic's own servers write and read, in a history that began there."""
+        foreign = block.type == "redacted_thinking" or block.type.endswith(("_tool_use", "_tool_result"))
+        if foreign:
+            self.warnings.append("Redacted thoughts and the blocks of Anthropic's own tools were skipped.")
+        return foreign
+
+    def _add_answer(self, blocks: list[tuple[InputBlock, str]]) -> None:
+        texts, thoughts, calls = [], [], []
+        for block, place in blocks:
+            if block.type == "thinking":
+                thoughts.append(block.thinking or "")
+            elif block.type == "tool_use":
+                function = {"name": _needed(block.name, "name", place), "arguments": block.input}
+                calls.append({"id": block.id, "type": "function", "function": function})
+            else:
+                texts.append(self._block_text(block, place))
+        # The API cuts an answer into blocks even inside a sentence, so nothing goes between them.
+        answer = {"role": "assistant", "content": "".join(texts)}
+        optional = {"reasoning_content": _paragraphs(thoughts), "tool_calls": calls}
+        self.messages.append(answer | {name: value for name, value in optional.items() if value})
+
+    def _add_input(self, role: str, blocks: list[tuple[InputBlock, str]]) -> None:
+        """Results go first, since templates want them straight after their calls."""
+        results = [self._result(block, place) for block, place in blocks if block.type == "tool_result"]
+        text = _paragraphs(
+            [self._block_text(*placed) for placed in blocks if placed[0].type != "tool_result"]
+        )
+        self.messages += results
+        if text or not results:
+            self.messages.append({"role": role, "content": text})
+
+    def _result(self, block: InputBlock, place: str) -> dict[str, Any]:
+        text = _paragraphs([self._result_text(part, place) for part in _inner_blocks(block.content, place)])
+        if block.is_error or block.status == "failed":  # no template has a field for it
+            text = f"Error: {text}"
+        return {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
+
+    def _result_text(self, block: InputBlock, place: str) -> str:
+        """An agent cannot take back what its tool returned, so a refusal would end its whole session."""
+        if _is_text(block):
+            return self._block_text(block, place)
+        self.warnings.append("What is not text in a tool's result was left out, and the model was told so.")
+        return f"[{block.type} left out: only text can be read]"
+
+    def _text(self, content: Blocks, place: str) -> str:
+        return _paragraphs([self._block_text(block, place) for block in _as_blocks(content)])
+
+    def _block_text(self, block: InputBlock, place: str) -> str:
+        if not _is_text(block):
+            raise unsupported(f"blocks of type {block.type!r} here", place, "Send text only.")
+        if block.type == "text":
+            return _needed(block.text, "text", place)
+        if block.type == "tool_reference":
+            return _needed(block.tool_name, "tool_name", place)
+        if isinstance(block.source, BlockSource):
+            body = block.source.data or self._text(_inner_blocks(block.source.content, place), place)
+        else:
+            body = _paragraphs([block.source, self._text(_inner_blocks(block.content, place), place)])
+        return _paragraphs([block.title, block.context, body])
+
+
+def _is_text(block: InputBlock) -> bool:
+    if block.type == "document":
+        return isinstance(block.source, BlockSource) and block.source.type in ("text", "content")
+    return block.type in ("text", "search_result", "tool_reference")
+
+
+def _as_blocks(content: Blocks) -> list[InputBlock]:
+    return [InputBlock("text", content)] if isinstance(content, str) else content
+
+
+def _inner_blocks(content: Any, place: str) -> list[InputBlock]:
+    """The `content` of a block. A client may forget to write a result as text."""
+    if not isinstance(content, list):
+        return _as_blocks(str(result_content(content) or ""))
+    try:
+        return msgspec.convert(content, list[InputBlock])
+    except msgspec.ValidationError as error:
+        message = f"The `content` of a block in `{place}` is not valid: {error}."
+        raise ApiError("invalid_parameter", message, place) from None
+
+
+def _needed(value: str | None, field: str, place: str) -> str:
+    if value is None:
+        raise ApiError("invalid_parameter", f"A block in `{place}` lacks its `{field}`.", place)
+    return value
+
+
+def _paragraphs(texts: Iterable[str | None]) -> str:
+    return _BETWEEN_BLOCKS.join(filter(None, texts))
+
+
+def _without_billing_line(system: str) -> str:
+    """The line would keep every request from finding its prompt in the prefix cache."""
+    line = _BILLING_LINE.match(system)
+    return system[line.end() :].lstrip() if line else system
