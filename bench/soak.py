@@ -57,7 +57,6 @@ class Soak:
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self.megabytes: list[float] = []  # once a second, from when the pool is full
-        self.grammar_megabytes: list[float] = []  # with each: the most that cached grammars have taken
         self._server, self._session = server, session
         self._end = time.monotonic() + seconds
         self._answers: dict[int, str] = {}
@@ -88,13 +87,10 @@ class Soak:
             await asyncio.sleep(dice.uniform(0, 4))
 
     async def _watch_memory(self) -> None:
-        grammars = 0.0
         while time.monotonic() < self._end:
             stats = await self.stats()
-            grammars = max(grammars, stats["grammar_bytes"] / 2**20)
             if stats["evictions"]:
                 self.megabytes.append(self._server.megabytes("VmRSS"))
-                self.grammar_megabytes.append(grammars)
             await asyncio.sleep(1)
 
     async def stats(self) -> Json:
@@ -212,10 +208,8 @@ async def soak(server: Server, model: str, clients: int, seconds: float) -> list
     else:
         growth = memory_growth(test.megabytes)
         rows += [("least MB once the pool was full", min(test.megabytes)), ("most MB", max(test.megabytes))]
-        # That cache is bounded as the pool is, but may fill later.
-        filling = (test.grammar_megabytes[-1] - test.grammar_megabytes[0]) / test.megabytes[0]
-        rows += [("memory growth, %", 100 * growth), ("allowed for cached grammars, %", 100 * filling)]
-        if growth > MEMORY_GROWTH + filling:
+        rows += [("memory growth, %", 100 * growth)]
+        if growth > MEMORY_GROWTH:
             faults.append(f"memory grew by {growth:.1%}")
     print(table((f"{clients} clients for {seconds:g} s", ""), rows))
     return faults

@@ -15,6 +15,7 @@ from cism_core.constraints.supervisor import SUPERVISOR, TIERS
 from cism_core.constraints.trial import TOO_COMPLEX, GrammarTrial, Proof, Refusal
 from cism_core.constraints.vocabulary import Vocabulary
 from cism_core.host.fork import held_across_fork
+from cism_core.host.heap import trim_heap
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.text.chat import ChatPrompt
 from cism_core.text.grammars import ReplyShape, document_for
@@ -24,6 +25,7 @@ CACHED_GRAMMARS = 32
 CACHED_BYTES = 128 * 2**20  # but the latest stays, whatever its size
 HELD_BYTES = 128 * 2**20  # in large grammars that have left the cache, and that open requests still hold
 LARGE_BYTES = 8 * 2**20  # as compiled
+_REMEMBERED = 1024  # grammars whose uses are counted
 
 Outcome = CompiledGrammar | Refusal
 
@@ -37,6 +39,7 @@ class Compiler:
         # By the marks that replies show. One takes a moment to build, and most requests need none.
         self._vocabularies: dict[tuple[str, ...], Vocabulary] = {}
         self._cache: dict[bytes, Outcome] = {}  # by a digest of the shape; the least recently used is first
+        self._uses: dict[bytes, int] = {}  # by the same digests, in the same order, and for longer
         self._large: weakref.WeakSet[CompiledGrammar] = weakref.WeakSet()
         SUPERVISOR.start()
 
@@ -56,6 +59,7 @@ class Compiler:
         if not self._checkpoint.eos_ids:
             raise SchemaError("This model has no end token, so it cannot follow a grammar.", shape.param)
         key = hashlib.sha256(msgspec.msgpack.encode(shape)).digest()
+        self._count_use(key)
         outcome = self._cache.get(key) or self._try(key, shape, self._vocabulary(chat.marks), cancel)
         self._keep(key, outcome)
         if isinstance(outcome, Refusal):
@@ -112,12 +116,29 @@ class Compiler:
                 self._large.add(outcome)
         return outcome
 
-    def _keep(self, key: bytes, outcome: Outcome) -> None:
+    def _count_use(self, key: bytes) -> None:
         with self._lock:
+            self._uses[key] = self._uses.pop(key, 0) + 1
+            if len(self._uses) > _REMEMBERED:
+                del self._uses[next(iter(self._uses))]
+
+    def _keep(self, key: bytes, outcome: Outcome) -> None:
+        """Of the large grammars that were asked for only once, just the latest stays: most never return."""
+        with self._lock:
+            is_new = key not in self._cache
             cache = {other: kept for other, kept in self._cache.items() if other != key} | {key: outcome}
+            once = [other for other in cache if _is_large(cache[other]) and self._uses.get(other, 0) < 2]
+            for other in once[:-1]:
+                del cache[other]
             while len(cache) > CACHED_GRAMMARS or (len(cache) > 1 and _bytes_in(cache) > CACHED_BYTES):
                 del cache[next(iter(cache))]
             self._cache = cache  # replaced whole, so that it can be read without the lock
+        if len(once) > 1 or (is_new and _is_large(outcome)):
+            trim_heap()  # compiling frees several times what it keeps
+
+
+def _is_large(outcome: Outcome) -> bool:
+    return isinstance(outcome, CompiledGrammar) and outcome.memory_bytes >= LARGE_BYTES
 
 
 def _bytes_in(cache: dict[bytes, Outcome]) -> float:

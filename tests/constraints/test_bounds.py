@@ -111,6 +111,18 @@ def test_the_cache_keeps_only_the_latest_once_it_is_too_large(tiny_llama, monkey
     assert cache.compile(Regex("a")) is not first
 
 
+def test_a_large_grammar_outlasts_the_next_only_if_it_was_asked_for_twice(tiny_llama, monkeypatch):
+    monkeypatch.setattr(compiler, "LARGE_BYTES", 0)
+    cache = compiler.Compiler(open_checkpoint(tiny_llama))
+    first, latest = cache.compile(Regex("a")), cache.compile(Regex("b"))
+    assert cache.compile(Regex("b")) is latest
+    again = cache.compile(Regex("a"))
+    assert again is not first
+    cache.compile(Regex("c"))
+    cache.compile(Regex("d"))
+    assert cache.compile(Regex("a")) is again and cache.compile(Regex("b")) is latest
+
+
 def test_large_grammars_that_requests_hold_are_bounded(tiny_llama, monkeypatch):
     for name in ("CACHED_BYTES", "HELD_BYTES", "LARGE_BYTES"):
         monkeypatch.setattr(compiler, name, 0)
