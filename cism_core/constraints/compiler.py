@@ -25,6 +25,7 @@ CACHED_GRAMMARS = 32
 CACHED_BYTES = 128 * 2**20  # but the latest stays, whatever its size
 HELD_BYTES = 128 * 2**20  # in large grammars that have left the cache, and that open requests still hold
 LARGE_BYTES = 8 * 2**20  # as compiled
+HUGE_BYTES = 32 * 2**20
 _REMEMBERED = 1024  # grammars whose uses are counted
 
 Outcome = CompiledGrammar | Refusal
@@ -123,26 +124,31 @@ class Compiler:
                 del self._uses[next(iter(self._uses))]
 
     def _keep(self, key: bytes, outcome: Outcome) -> None:
-        """Of the large grammars that were asked for only once, just the latest stays: most never return."""
+        """Most large grammars never return. Of those asked for once, only the latest stays, unless huge."""
         with self._lock:
             is_new = key not in self._cache
             cache = {other: kept for other, kept in self._cache.items() if other != key} | {key: outcome}
-            once = [other for other in cache if _is_large(cache[other]) and self._uses.get(other, 0) < 2]
-            for other in once[:-1]:
+            once = [
+                other
+                for other in cache
+                if _size(cache[other]) >= LARGE_BYTES and self._uses.get(other, 0) < 2
+            ]
+            dropped = [other for other in once if other != once[-1] or _size(cache[other]) >= HUGE_BYTES]
+            for other in dropped:
                 del cache[other]
             while len(cache) > CACHED_GRAMMARS or (len(cache) > 1 and _bytes_in(cache) > CACHED_BYTES):
                 del cache[next(iter(cache))]
             self._cache = cache  # replaced whole, so that it can be read without the lock
-        if len(once) > 1 or (is_new and _is_large(outcome)):
+        if dropped or (is_new and _size(outcome) >= LARGE_BYTES):
             trim_heap()  # compiling frees several times what it keeps
 
 
-def _is_large(outcome: Outcome) -> bool:
-    return isinstance(outcome, CompiledGrammar) and outcome.memory_bytes >= LARGE_BYTES
+def _size(outcome: Outcome) -> float:
+    return outcome.memory_bytes if isinstance(outcome, CompiledGrammar) else 0
 
 
 def _bytes_in(cache: dict[bytes, Outcome]) -> float:
-    return sum(kept.memory_bytes for kept in cache.values() if isinstance(kept, CompiledGrammar))
+    return sum(map(_size, cache.values()))
 
 
 def _build(vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:

@@ -122,6 +122,10 @@ def test_a_large_grammar_outlasts_the_next_only_if_it_was_asked_for_twice(tiny_l
     cache.compile(Regex("d"))
     assert cache.compile(Regex("a")) is again and cache.compile(Regex("b")) is latest
 
+    monkeypatch.setattr(compiler, "HUGE_BYTES", 0)
+    first, second, third = (cache.compile(Regex("e")) for _ in range(3))
+    assert first is not second and second is third
+
 
 def test_large_grammars_that_requests_hold_are_bounded(tiny_llama, monkeypatch):
     for name in ("CACHED_BYTES", "HELD_BYTES", "LARGE_BYTES"):
