@@ -54,10 +54,12 @@ from cism_core.host.machine import available_memory, cpu_features, default_threa
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
 from cism_core.loading.folder import is_model_folder
 from cism_core.loading.hub import is_hub_id
+from cism_core.loading.outline import Outline, outline_model
 from cism_core.parts import capabilities_of
 from cism_core.pooling import MAX_POOLED_INPUTS, InputType, Pooled
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model, estimate_memory
+from cism_core.runtime.prepared_folder import prepare_folder
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import MAX_TOP_LOGPROBS
 from cism_core.step import Step
@@ -107,6 +109,7 @@ __all__ = [
     "ModelError",
     "NamedTool",
     "Option",
+    "Outline",
     "Output",
     "ParameterError",
     "Pooled",
@@ -155,7 +158,9 @@ __all__ = [
     "list_prepared",
     "mean_nll",
     "open_checkpoint",
+    "outline_model",
     "parse_json",
+    "prepare_folder",
     "read_bandwidth",
     "trim_heap",
     "use_one_heap",

@@ -19,7 +19,7 @@ from cism_core.api.errors import (
     PromptError,
     UnsupportedError,
 )
-from cism_core.api.options import Capability, EngineInfo, EngineKeywords, EngineOptions
+from cism_core.api.options import DEFAULT_PRECISION, Capability, EngineInfo, EngineKeywords, EngineOptions
 from cism_core.api.outputs import Stats
 from cism_core.api.params import (
     DEFAULT_NEW_TOKENS,
@@ -83,7 +83,7 @@ class Engine:
     def from_pretrained(
         cls,
         model: str | Path,
-        precision: str = "int8",
+        precision: str = DEFAULT_PRECISION,
         act_precision: str | None = None,
         threads: int | None = None,
         revision: str | None = None,

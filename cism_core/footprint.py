@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from cism_core.api.options import EngineOptions, LoadOptions, Progress
-from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.loading.outline import Outline, outline_model
 from cism_core.runtime.model import estimate_memory
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import BLOCK_SIZE
@@ -53,8 +53,8 @@ def estimate_footprint(
 ) -> Footprint:
     """That of the engine which these options would load. It may download, but reads no weights."""
 
-    def read(source: str | Path, revision: str | None) -> Checkpoint:
-        return open_checkpoint(
+    def read(source: str | Path, revision: str | None) -> Outline:
+        return outline_model(
             source,
             revision=revision,
             local_files_only=loading.local_files_only,
@@ -62,12 +62,15 @@ def estimate_footprint(
             progress=progress,
         )
 
-    checkpoint = read(model, loading.revision)
-    architecture, draft = checkpoint.architecture, None
+    outline = read(model, loading.revision)
+    precision = outline.choose_precision(loading.precision)
+    architecture, draft = outline.architecture, None
     if options.draft_model and architecture.has_head:
         drafter = read(options.draft_model, None)
-        draft = Sizes(drafter.architecture, *estimate_memory(drafter, DRAFT_PRECISION))
-    served = Sizes(architecture, *estimate_memory(checkpoint, loading.precision, loading.kv_precision))
+        draft = Sizes(
+            drafter.architecture, *estimate_memory(drafter, drafter.prepared_precision or DRAFT_PRECISION)
+        )
+    served = Sizes(architecture, *estimate_memory(outline, precision, loading.kv_precision))
     return footprint_of(served, draft, options.context_length)
 
 

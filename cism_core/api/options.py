@@ -6,7 +6,8 @@ An option is a field that is annotated with an `Option`. The server derives its 
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Literal, TypedDict, get_args
+from enum import StrEnum
+from typing import Annotated, Literal, TypedDict, cast, get_args
 
 import msgspec
 from msgspec import Meta
@@ -32,6 +33,16 @@ _Wait = Annotated[float, Meta(gt=0)]
 _Megabytes = Annotated[float, Meta(gt=0, le=2**30)]
 
 
+class _Default(StrEnum):
+    """An int8 that can be told, by `is`, from one that was asked for."""
+
+    PRECISION = "int8"
+    __repr__ = str.__repr__
+
+
+DEFAULT_PRECISION = cast(Precision, _Default.PRECISION)  # it gives way to a prepared folder's own
+
+
 class Option(msgspec.Struct, frozen=True):
     """Describes a field as an option of the command line."""
 
@@ -45,7 +56,7 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     precision: Annotated[
         Precision, Option("model", "NAME", f"of the weights: {', '.join(get_args(Precision))}")
-    ] = "int8"
+    ] = DEFAULT_PRECISION
     act_precision: Annotated[
         ActPrecision | None,
         Option("model", "NAME", "of the activations: int8 (usual with quantised weights) or fp32"),

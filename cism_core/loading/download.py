@@ -10,13 +10,20 @@ from tqdm import tqdm
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
-from cism_core.loading.folder import OPTIONAL_FILES, REQUIRED_FILES, check_listing
+from cism_core.loading.folder import (
+    ADAPTER_CONFIG_FILE,
+    OPTIONAL_FILES,
+    REQUIRED_FILES,
+    check_listing,
+    is_adapter,
+    needed_weights,
+)
 from cism_core.loading.pooling import module_files
-from cism_core.loading.safetensors import weight_files
 
 # Seconds to wait for the list of files: for a model that cannot load without it, and for one that can.
 _TIMEOUT = 30
 _SHORT_TIMEOUT = 3
+_SMALL_FILES = (*OPTIONAL_FILES, *REQUIRED_FILES)  # for an adapter, all are optional
 
 
 def download(
@@ -32,7 +39,7 @@ def download(
         listing = _list_files(repository, revision, _TIMEOUT)
         check_listing(listing, weights=weights)
         # The required files come last, so that a cache which has them has the others too.
-        for name in (*OPTIONAL_FILES, *REQUIRED_FILES):
+        for name in (*_SMALL_FILES, *([ADAPTER_CONFIG_FILE] if is_adapter(listing) else [])):
             if name in listing:
                 folder = _fetch(repository, name, revision, _bar_class(None)).parent
                 revision = folder.name  # the commit: a branch might move meanwhile
@@ -40,7 +47,7 @@ def download(
         check(folder)
         _fetch_modules(repository, folder, listing, weights)
 
-        names = weight_files(folder) if weights else []
+        names = needed_weights(folder) if weights else []
         for index, name in enumerate(names):
             _fetch(repository, name, revision, _bar_class(progress, index, len(names)) if progress else None)
     return folder
@@ -50,7 +57,7 @@ def download_optional_files(repository: str, folder: Path, *, weights: bool) -> 
     """Adds to a cached commit the small files that it lacks."""
     with _failures_explained(repository, folder.name):
         listing = _list_files(repository, folder.name, _SHORT_TIMEOUT)
-        for name in OPTIONAL_FILES:
+        for name in _SMALL_FILES:
             if name in listing:
                 _fetch(repository, name, folder.name, _bar_class(None))
         _record_absent(folder, listing)
@@ -96,7 +103,7 @@ def _record_absent(folder: Path, listing: set[str]) -> None:
     marks = folder.parent.with_name(".no_exist") / folder.name
     with suppress(OSError):  # a cache may be read-only
         marks.mkdir(parents=True, exist_ok=True)
-        for name in set(OPTIONAL_FILES) - listing:
+        for name in set(_SMALL_FILES) - listing:
             (marks / name).touch()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cism_core.api.errors import ModelError
-from cism_core.loading.safetensors import INDEX_FILE, SINGLE_FILE
+from cism_core.loading.safetensors import INDEX_FILE, SINGLE_FILE, weight_files
 
 REQUIRED_FILES = ("config.json", "tokenizer.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
@@ -22,23 +22,52 @@ OPTIONAL_FILES = (
     *SENTENCE_FILES,
     INDEX_FILE,
 )
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+# All that says how text becomes tokens, and how a reply is drawn and ended.
+TEXT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
+# Those of PEFT.
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+# Those of a prepared folder.
+MANIFEST_FILE = "cism.json"
+PACKED_FILE = "packed.weights"
 USE_THE_ORIGINAL = "name the safetensors original instead, which CISM quantises itself"
 
 
 def is_model_folder(folder: str | Path) -> bool:
     """Whether a folder is meant as a model, by the names of its files. Opening it may yet fail."""
-    return os.path.isfile(Path(folder, "config.json"))
+    marks = ("config.json", ADAPTER_CONFIG_FILE, MANIFEST_FILE)
+    return any(os.path.isfile(Path(folder, name)) for name in marks)
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Whether a folder or repository with these files is an adapter. Whole weights beside one come first."""
+    return ADAPTER_CONFIG_FILE in names and not _has_weights(names)
+
+
+def is_prepared(names: Collection[str]) -> bool:
+    """Whether a folder with these files is, or is what remains of, one that `cism prepare` wrote."""
+    return (MANIFEST_FILE in names or PACKED_FILE in names) and not _has_weights(names)
+
+
+def needed_weights(folder: Path) -> list[str]:
+    """The names of the files that should hold the weights of a model or an adapter."""
+    return [ADAPTER_WEIGHTS_FILE] if is_adapter(os.listdir(folder)) else weight_files(folder)
 
 
 def check_listing(names: Collection[str], *, weights: bool) -> None:
     """Refuses a folder or repository by its file names alone."""
-    has_weights = SINGLE_FILE in names or INDEX_FILE in names
-    if not has_weights and (weights or "config.json" not in names):
-        if "adapter_config.json" in names:
+    if is_prepared(names):  # a folder never gets here
+        raise ModelError("it is a prepared folder; fetch it with `hf download --local-dir`, and name that")
+    if is_adapter(names):
+        if weights and ADAPTER_WEIGHTS_FILE not in names:
             raise ModelError(
-                "it holds only an adapter; merge it into its base model with PEFT's merge_and_unload, "
-                "and save the result as safetensors"
+                f"it is an adapter without {ADAPTER_WEIGHTS_FILE}; save it again with save_pretrained, "
+                "since pickled weights can run code when read"
             )
+        return
+    has_weights = _has_weights(names)
+    if not has_weights and (weights or "config.json" not in names):
         if any(name.endswith(".gguf") for name in names):
             raise ModelError(f"it holds only GGUF weights; {USE_THE_ORIGINAL}")
         if any(name.startswith("pytorch_model") or name.endswith((".pt", ".pth")) for name in names):
@@ -55,3 +84,7 @@ def check_listing(names: Collection[str], *, weights: bool) -> None:
             "it has no tokenizer.json; copy the base model's, or write one with the save_pretrained "
             "of its fast tokenizer"
         )
+
+
+def _has_weights(names: Collection[str]) -> bool:
+    return SINGLE_FILE in names or INDEX_FILE in names

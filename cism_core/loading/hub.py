@@ -3,6 +3,7 @@
 huggingface_hub is imported only where it is used: a folder needs none of it, and a warm start only its cache.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,13 +13,20 @@ from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.loading.families import ENCODER_FAMILIES
 from cism_core.loading.files import read_json, read_text
-from cism_core.loading.folder import REQUIRED_FILES, SENTENCE_FILES, TEMPLATE_FILES
+from cism_core.loading.folder import (
+    ADAPTER_CONFIG_FILE,
+    REQUIRED_FILES,
+    SENTENCE_FILES,
+    TEMPLATE_FILES,
+    is_adapter,
+    needed_weights,
+)
 from cism_core.loading.pooling import module_files
-from cism_core.loading.safetensors import weight_files
-from cism_core.loading.text_files import read_chat_template
+from cism_core.loading.text_files import read_chat_template, text_files_in
 
 DEFAULT_REVISION = "main"
 
+_FIRST_FILES = ("config.json", ADAPTER_CONFIG_FILE)  # a model or an adapter has one of these
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -121,11 +129,12 @@ def _cached_folder(repository: str, revision: str, weights: bool) -> Path | None
     reference = home / "refs" / revision
     if reference.is_file():  # the library takes the newline that `echo` leaves as part of the commit
         revision = read_text(reference).strip()
-    config = try_to_load_from_cache(repository, "config.json", revision=revision)
-    if not isinstance(config, str):
+    marks = (try_to_load_from_cache(repository, name, revision=revision) for name in _FIRST_FILES)
+    folder = next((Path(mark).parent for mark in marks if isinstance(mark, str)), None)
+    if folder is None:
         return None
-    folder = Path(config).parent
-    needed = [*REQUIRED_FILES, *(weight_files(folder) if weights else ())]
+    needed = [] if is_adapter(os.listdir(folder)) else [*REQUIRED_FILES]
+    needed += needed_weights(folder) if weights else []
     return folder if all((folder / name).is_file() for name in needed) else None
 
 
@@ -155,11 +164,11 @@ def _possibly_missing(repository: str, folder: Path, weights: bool) -> list[str]
     """The files that would change replies, and are neither in the cache nor known to be absent."""
     from huggingface_hub import errors, try_to_load_from_cache
 
-    wanted = ["tokenizer_config.json", "generation_config.json"]
+    wanted = ["tokenizer_config.json", "generation_config.json", "tokenizer.json"]  # an adapter may lack all
     is_encoder = str(read_json(folder / "config.json").get("model_type")) in ENCODER_FAMILIES
     if is_encoder or re.search("embed|rerank", repository, re.IGNORECASE):
         wanted += SENTENCE_FILES
-    if not is_encoder and read_chat_template(folder) is None:
+    if not is_encoder and read_chat_template(text_files_in(folder)) is None:
         wanted += TEMPLATE_FILES
     wanted += module_files(folder, weights=weights)
     unknown = [

@@ -5,7 +5,7 @@ instead of a crash.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -127,6 +127,18 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         name: StoredTensor(name, path, entry.dtype, entry.shape, data_start + entry.data_offsets[0])
         for name, entry in entries.items()
     }
+
+
+def write_arrays(path: Path, arrays: Mapping[str, NDArray[np.float32]]) -> None:
+    """Writes a file of fp32 tensors."""
+    entries, start = {}, 0
+    for name, values in arrays.items():
+        entries[name] = _Entry("F32", values.shape, (start, start + values.nbytes))
+        start += values.nbytes
+    header = msgspec.json.encode(entries)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines(values.tobytes() for values in arrays.values())
 
 
 def _damaged(path: Path, reason: str) -> ModelError:

@@ -107,19 +107,27 @@ def random_tensors(description: Description) -> Tensors:
 
 def plain_names(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The same tensors, without the prefixes of wrappers, and with today's names for those of old norms."""
-    return {
-        _WRAPPERS.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): tensor
-        for name, tensor in stored.items()
-    }
+    return {_plain_name(name): tensor for name, tensor in stored.items()}
+
+
+def family_name(name: str, family: Family) -> str:
+    """The one name by which the family knows a stored tensor or module, however it was saved."""
+    name = _plain_name(name)
+    for alias, piece in family.aliases.items():
+        name = name.replace(alias, piece)
+    return name
+
+
+def is_unused(name: str, family: Family) -> bool:
+    """Whether the tensor of this plain name has no part in the forward pass."""
+    return bool(_UNUSED.search(name) or (family.unused and re.search(family.unused, name)))
 
 
 def stored_tensors(description: Description, stored: dict[str, StoredTensor]) -> Tensors:
     """Checks that the files hold just the tensors that the config calls for, in their shapes."""
     family, layout = description.family, _layout(description)
     found = {
-        _without_aliases(name, family): tensor
-        for name, tensor in stored.items()
-        if not _UNUSED.search(name) and not (family.unused and re.search(family.unused, name))
+        family_name(name, family): tensor for name, tensor in stored.items() if not is_unused(name, family)
     }
     for tensor in found.values():
         if tensor.dtype not in FLOAT_SIZES:
@@ -132,7 +140,7 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
     if not description.architecture.has_head:
         found.pop(head, None)
     elif description.config.tie_word_embeddings:
-        if head in found and (embedding not in found or _equal(found[embedding], found[head])):
+        if head in found and (embedding not in found or same_values(found[embedding], found[head])):
             found[embedding] = found.pop(head)
         if head not in found:
             del layout[head]
@@ -166,10 +174,8 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
     return tensors
 
 
-def _without_aliases(name: str, family: Family) -> str:
-    for alias, piece in family.aliases.items():
-        name = name.replace(alias, piece)
-    return name
+def _plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _layout(description: Description) -> dict[str, list[TensorSpec]]:
@@ -199,7 +205,10 @@ def _layout(description: Description) -> dict[str, list[TensorSpec]]:
     return dict(layout)
 
 
-def _equal(first: StoredTensor, second: StoredTensor, step: int = 512) -> bool:
+def same_values(first: StoredTensor, second: StoredTensor, step: int = 512) -> bool:
+    """Whether two matrices are equal. It reads `step` rows at a time."""
+    if first == second:
+        return True
     if first.shape != second.shape or len(first.shape) != 2:
         return False
     spans = ((row, min(row + step, first.shape[0])) for row in range(0, first.shape[0], step))

@@ -8,8 +8,11 @@ import msgspec
 
 from cism_core.host.heap import trim_heap
 from cism_core.loading.files import convert, read_json, read_text
+from cism_core.loading.folder import TEXT_FILES, TOKENIZER_FILES
 from cism_core.text.encoders import AddedToken
 from cism_core.text.tokenizer import Tokenizer
+
+TextFiles = dict[str, Path]  # where each of `TEXT_FILES` is, or would be
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -37,36 +40,41 @@ class _Sampling(msgspec.Struct):
     repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def text_files_in(folder: Path) -> TextFiles:
+    """Those of a model that has them all in one folder."""
+    return {name: folder / name for name in TEXT_FILES}
+
+
+def read_tokenizer(files: TextFiles) -> Tokenizer:
     """The tokenizer, with the special and added tokens that the files beside it name."""
-    fields = read_json(folder / "special_tokens_map.json") | _set(read_json(folder / "tokenizer_config.json"))
+    fields = read_json(files["special_tokens_map.json"]) | _set(read_json(files["tokenizer_config.json"]))
     named = {}
     for name in _NAMED_TOKENS:
         if token := fields.get(name):
             text = token.get("content") if isinstance(token, dict) else token
             named[name] = convert(text, str, f"{name} of the tokenizer")
     added = convert(fields, _TokenizerConfig, "tokenizer_config.json").added_tokens_decoder
-    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), named, [added[n] for n in sorted(added)])
+    tokenizer = Tokenizer(read_text(files["tokenizer.json"]), named, [added[n] for n in sorted(added)])
     trim_heap()  # parsing frees more memory than the tokenizer keeps
     return tokenizer
 
 
-def digest_tokenizer(folder: Path) -> str:
+def digest_tokenizer(files: TextFiles) -> str:
     """A hash of the text of the files that `read_tokenizer` reads."""
     digest = hashlib.sha256()
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-        if (folder / name).exists():
-            digest.update(read_text(folder / name).encode())
+    for name in TOKENIZER_FILES:
+        if files[name].exists():
+            digest.update(read_text(files[name]).encode())
     return digest.hexdigest()
 
 
-def read_chat_template(folder: Path) -> str | None:
+def read_chat_template(files: TextFiles) -> str | None:
     """The source of the default chat template, from the newest of the places that may hold it."""
-    path = folder / "chat_template.jinja"
+    path = files["chat_template.jinja"]
     if path.exists() and (source := read_text(path)).strip():
         return source
     for filename in ("tokenizer_config.json", "chat_template.json"):
-        stated = convert(read_json(folder / filename), _TokenizerConfig, filename).chat_template
+        stated = convert(read_json(files[filename]), _TokenizerConfig, filename).chat_template
         if isinstance(stated, list):
             stated = next((entry.template for entry in stated if entry.name == "default"), None)
         if stated:
@@ -74,12 +82,12 @@ def read_chat_template(folder: Path) -> str | None:
     return None
 
 
-def read_ends(folder: Path, tokenizer: Tokenizer, token_count: int) -> tuple[int | None, frozenset[int]]:
+def read_ends(files: TextFiles, tokenizer: Tokenizer, token_count: int) -> tuple[int | None, frozenset[int]]:
     """The id that starts a text, and every id that any of the files says ends one."""
     starts = [tokenizer.named_id("bos_token")]
     ends = [tokenizer.named_id("eos_token")]
     for filename in ("generation_config.json", "config.json"):
-        stated = convert(read_json(folder / filename), _Ends, filename)
+        stated = convert(read_json(files[filename]), _Ends, filename)
         starts.append(stated.bos_token_id)
         ends += stated.eos_token_id if isinstance(stated.eos_token_id, list) else [stated.eos_token_id]
 
@@ -89,9 +97,9 @@ def read_ends(folder: Path, tokenizer: Tokenizer, token_count: int) -> tuple[int
     return next(iter(known(starts)), None), frozenset(known(ends))
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+def read_sampling_defaults(files: TextFiles) -> dict[str, Any]:
     """The fields of `SamplingParams` that the model sets, if it asks for sampling."""
-    fields = read_json(folder / "generation_config.json")
+    fields = read_json(files["generation_config.json"])
     if not fields.get("do_sample"):
         return {}
     return _set(msgspec.structs.asdict(convert(_set(fields), _Sampling, "generation_config.json")))

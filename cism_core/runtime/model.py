@@ -6,17 +6,19 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cism_core.api.errors import ModelError, SettingError
-from cism_core.api.options import MAX_THREADS, KvPrecision, Progress, default_kv_precision
+from cism_core.api.options import DEFAULT_PRECISION, MAX_THREADS, KvPrecision, Progress, default_kv_precision
 from cism_core.host import machine
 from cism_core.host.fork import held_across_fork
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.loading.identity import spell_architecture
+from cism_core.loading.outline import Outline
 from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
 from cism_core.native.transformer import Transformer
 from cism_core.runtime.kv_memory import KvMemory
@@ -38,9 +40,7 @@ _DESCRIPTIONS = {
 }
 
 
-def estimate_memory(
-    checkpoint: Checkpoint, precision: str, kv_precision: str | None = None
-) -> tuple[int, int]:
+def estimate_memory(checkpoint: Outline, precision: str, kv_precision: str | None = None) -> tuple[int, int]:
     """Bytes for the packed weights, and for each token in the KV cache. Reads no weights."""
     weight_bytes = sum(place.size for place in plan_packing(checkpoint.architecture, precision))
     return weight_bytes, kv_bytes_per_token(checkpoint.architecture, _choose_kv(precision, kv_precision))
@@ -57,13 +57,14 @@ class Model:
         self,
         checkpoint: Checkpoint,
         *,
-        precision: str = "int8",
+        precision: str = DEFAULT_PRECISION,
         act_precision: str | None = None,
         kv_precision: str | None = None,
         threads: int | None = None,
         kernel: str = "auto",
         progress: Progress | None = None,
     ) -> None:
+        precision = checkpoint.choose_precision(precision)
         self.architecture = checkpoint.architecture
         self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision, kv_precision)
         self.precision = precision
@@ -83,7 +84,7 @@ class Model:
 
         weights = Weights(plan_packing(checkpoint.architecture, precision))
         # `cache_path` is where the packed weights are on disk, if they are.
-        checksum, self.cache_path = fill_weights(
+        self.checksum, self.cache_path = fill_weights(
             weights, checkpoint, precision, self.kernel, threads, progress
         )
         self.body_bits = body_bits(weights.plan)
@@ -91,7 +92,7 @@ class Model:
         self.multiplications_per_token = self.architecture.multiplications_per_token
         self.multiplications_per_position = self.architecture.multiplications_per_position
         facts = (
-            f"({_ARITHMETIC}, {checksum!r}, {spell_architecture(self.architecture)}, "
+            f"({_ARITHMETIC}, {self.checksum!r}, {spell_architecture(self.architecture)}, "
             f"{checkpoint.token_count}, {precision!r}, {self.act_precision!r})"
         )
         if self.kv_precision != default_kv_precision(precision):
@@ -154,6 +155,11 @@ class Model:
         """Reads all the weights once, and gives the seconds that it took."""
         with self._locked():
             return machine.time_scan(self._memory, self._threads)
+
+    def write_weights(self, path: Path) -> None:
+        """Writes the bytes of the packed weights to a file."""
+        with self._locked():
+            path.write_bytes(self._memory.data)
 
     def lock_pages(self) -> int:
         """Keeps the weights out of swap, and gives their size. `OSError` if the system refuses."""

@@ -36,7 +36,8 @@ def load_draft_model(
             f"Cannot use {checkpoint.model_id!r} as the draft model of {served.model_id!r}: it has another "
             f"vocabulary ({difference}); choose a smaller model of the same family."
         )
-    model = Model(checkpoint, precision=PRECISION, threads=threads, kernel=kernel, progress=progress)
+    precision = checkpoint.prepared_precision or PRECISION
+    model = Model(checkpoint, precision=precision, threads=threads, kernel=kernel, progress=progress)
     return DraftModel(source, checkpoint.model_id, model, min(checkpoint.token_count, served.token_count))
 
 

@@ -41,7 +41,7 @@ class _DecodingStep(msgspec.Struct):
     prefix: str = "##"  # of a WordPiece: marks a piece that continues a word
 
 
-class _Outline(msgspec.Struct):
+class _Skeleton(msgspec.Struct):
     """The parts of tokenizer.json that the library does not show before it compiles."""
 
     added_tokens: list[AddedToken] = []
@@ -66,7 +66,7 @@ class Tokenizer:
     def __init__(self, source: str, named: Mapping[str, str], added: Sequence[AddedToken] = ()) -> None:
         """`source` is tokenizer.json. `named` maps roles such as "bos_token" to their text."""
         try:
-            outline = msgspec.json.decode(source, type=_Outline)
+            outline = msgspec.json.decode(source, type=_Skeleton)
             all_added = [*outline.added_tokens, *added]
             self._new_encoder = partial(Encoder, source.encode(), all_added, list(named.values()))
             self._encoder = self._new_encoder()

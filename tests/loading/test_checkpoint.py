@@ -313,7 +313,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
     [
         ("model.safetensors", "pytorch_model.bin", "pickled"),
         ("*", "model-q4_0.gguf", "GGUF weights; name the safetensors original"),
-        ("[cm]o*", "adapter_config.json", "merge it into its base model"),
+        ("[cm]o*", "adapter_config.json", "adapter without adapter_model.safetensors"),
         ("model.safetensors", "README.md", "--random-weights"),
         ("config.json", "README.md", "no config.json"),
         ("tokenizer.json", "tokenizer.model", "no tokenizer.json"),
