@@ -10,6 +10,8 @@ from cism_core.loading.folder import USE_THE_ORIGINAL
 from cism_core.spec.layers import Activation
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+HeadSize = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # or a count of heads
+Taps = Annotated[int, msgspec.Meta(ge=2, le=256)]  # of a convolution
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -32,7 +34,7 @@ class Config(msgspec.Struct, kw_only=True):
     num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
-    head_dim: Annotated[int, msgspec.Meta(gt=0, le=4096)] | None = None
+    head_dim: HeadSize | None = None
     max_position_embeddings: Size = 2048
     hidden_act: str = "silu"
     rms_norm_eps: Positive = 1e-6

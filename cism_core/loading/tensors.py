@@ -186,7 +186,8 @@ def _layout(description: Description) -> dict[str, list[TensorSpec]]:
     for spec in model.tensors().values():
         by_part[spec.part].append(spec)
     by_part.pop("narrowing", None)  # the transpose of another
-    if unread := family.tensors.keys() - family.optional_tensors.keys() - by_part.keys() - {"head"}:
+    unread = family.tensors.keys() - by_part.keys() - {"head"}
+    if unread and not family.changes:  # which may replace every layer that has a part
         raise ModelError(
             f"the family {model.model_type} names a tensor for {min(unread)!r}, which no layer reads"
         )

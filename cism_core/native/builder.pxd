@@ -10,6 +10,7 @@ cdef class Builder:
     cdef bint bounded  # and those are bounded, as the weights of every projection are
     cdef str prefix  # of the tensors of the layer that is being built
     cdef list cache_places  # (cache group, offset in a block) of each cache that no layer has taken yet
+    cdef list state_places  # those of the strips of each state that no layer has taken yet
     cdef dict declared  # name: TensorSpec
     cdef dict untaken  # name: Packed
     cdef dict sites  # name: row of `Workspace.squares`

@@ -14,3 +14,4 @@ cdef struct Slice:  # up to `Workspace.slice_tokens` tokens of a step
 
 
 cdef int run_slice(Slice *piece, int threads) except -1 nogil
+cdef int replay_slice(Slice *piece, int threads) except -1 nogil

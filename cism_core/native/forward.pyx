@@ -4,7 +4,7 @@ from libc.string cimport memcpy
 from openmp cimport omp_get_wtime
 
 from cism_core.native.kernels cimport UNIT, count_of
-from cism_core.native.matmul cimport finish_input, multiply, multiply_unit, read_row
+from cism_core.native.matmul cimport Inputs, finish_input, multiply, multiply_unit, read_row
 from cism_core.native.network cimport LOGIT_ROWS
 from cism_core.native.sampler cimport Candidate, keep_best, select_token
 from cism_core.native.team cimport Worker, parallel_for, run_team
@@ -35,6 +35,20 @@ cdef int run_slice(Slice *piece, int threads) except -1 nogil:
     return run_team(threads, forward, piece)
 
 
+cdef int replay_slice(Slice *piece, int threads) except -1 nogil:
+    """Takes only the recurrent states through `piece.count` tokens, which an earlier slice has logged."""
+    return run_team(threads, replay, piece)
+
+
+cdef void replay(void *context, Worker *worker) noexcept nogil:
+    cdef const Network *net = (<Slice *>context).network
+    cdef Frame frame = Frame(worker, &net.workspace, NULL, (<Slice *>context).count, False, 0)
+    cdef int index
+    for index in range(net.sublayer_count):
+        if net.sublayers[index].replay != NULL:
+            net.sublayers[index].replay(net.sublayers + index, &frame)
+
+
 cdef void choose_kept_rows(Slice *piece) noexcept nogil:
     """Only readouts see what the last layer writes, so the other tokens skip it, except while calibrating."""
     cdef bint keeps_all = piece.network.workspace.squares != NULL
@@ -59,7 +73,12 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
     cdef Place place = Place(piece, net, NULL, NULL, NULL)
     cdef int index, rows, last = net.sublayer_count - 1
 
-    parallel_for(worker, frame.count, embed, &place)
+    if net.widening.units:
+        parallel_for(worker, frame.count, embed_narrow, &place)
+        multiply(worker, &workspace.multiplier, &net.widening, 1, &net.narrow, frame.count, workspace.stream,
+                 workspace.stride)
+    else:
+        parallel_for(worker, frame.count, embed, &place)
 
     for index in range(net.sublayer_count):
         if index == last and piece.kept < piece.count:
@@ -82,12 +101,20 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
         parallel_for(worker, rows, norm_for_head, &place)
         if not wants_logits(place.selections, rows):
             continue
-        observe(&frame, net.head_site, &workspace.normed, rows)
+        if net.narrowing.units:
+            multiply(worker, &workspace.multiplier, &net.narrowing, 1, &workspace.normed, rows,
+                     net.narrow.floats, net.narrow.stride)
+            parallel_for(worker, rows, finish_narrow, &place)
+        observe(&frame, net.head_site, head_input(net), rows)
         multiply(worker, &workspace.multiplier, &net.screen if net.screen.units else &net.head, 1,
-                 &workspace.normed, rows, net.logits, net.logits_stride)
+                 head_input(net), rows, net.logits, net.logits_stride)
         end_stage(&frame, HEAD)
         parallel_for(worker, rows, sample_row, &place)
         end_stage(&frame, SAMPLE)
+
+
+cdef inline const Inputs *head_input(const Network *net) noexcept nogil:
+    return &net.narrow if net.narrowing.units else &net.workspace.normed
 
 
 cdef inline bint wants_logits(const Selection *selections, int count) noexcept nogil:
@@ -115,6 +142,18 @@ cdef void embed(void *context, int index, int _thread) noexcept nogil:
         add_scaled(stream, branch, 1, workspace.hidden_size)
 
 
+cdef void embed_narrow(void *context, int row, int thread) noexcept nogil:
+    cdef const Place *place = <Place *>context
+    cdef const Inputs *narrow = &place.network.narrow
+    read_row(&place.network.embedding, place.piece.tokens[row].id, narrow.floats + row * narrow.stride)
+    finish_narrow(context, row, thread)
+
+
+cdef void finish_narrow(void *context, int row, int _thread) noexcept nogil:
+    cdef const Network *net = (<Place *>context).network
+    finish_input(net.workspace.tiles, &net.narrow, row)
+
+
 cdef void gather_kept_rows(void *context, int _task, int _thread) noexcept nogil:
     """Moves the stream and the branch of each token that has a readout to its row, which is never later."""
     cdef const Slice *piece = (<Place *>context).piece
@@ -138,6 +177,7 @@ cdef void add_branch(void *context, int token, int _thread) noexcept nogil:
     if place.finished != NULL:
         apply_norm(workspace, &place.finished.branch_norm, branch, workspace.hidden_size, branch)
         add_scaled(stream, branch, place.network.residual_scale, workspace.hidden_size)
+        apply_norm(workspace, &place.finished.stream_norm, stream, workspace.hidden_size, stream)
 
 
 cdef void add_branch_and_norm(void *context, int token, int thread) noexcept nogil:
@@ -145,6 +185,8 @@ cdef void add_branch_and_norm(void *context, int token, int thread) noexcept nog
     cdef const Workspace *workspace = &place.network.workspace
     cdef size_t row = token * workspace.stride
     add_branch(context, token, thread)
+    if place.starting.input_norm.weight == NULL:
+        memcpy(workspace.normed.floats + row, workspace.stream + row, workspace.hidden_size * sizeof(float))
     apply_norm(workspace, &place.starting.input_norm, workspace.stream + row, workspace.hidden_size,
                workspace.normed.floats + row)
     if place.starting.norm_stays:
@@ -183,5 +225,5 @@ cdef void rescore(const Network *net, int row, int thread, float *logits) noexce
         units[i] = Candidate(workspace.tiles.maximum(logits + i * UNIT, UNIT), 1, i)
     count = keep_best(units, count, RESCORED_UNITS)
     for i in range(count):
-        multiply_unit(&workspace.multiplier, thread, &net.head, units[i].id, &workspace.normed, row, 1,
+        multiply_unit(&workspace.multiplier, thread, &net.head, units[i].id, head_input(net), row, 1,
                       logits + units[i].id * UNIT, 0)

@@ -8,6 +8,7 @@ cdef extern from "isa/tiles.h" nogil:
         PLANES "CISM_PLANES"
         GROUP "CISM_GROUP"
         TOKEN_TILE "CISM_TOKEN_TILE"
+        STRIP "CISM_STRIP"
         SPAN "CISM_SPAN"
         RUN "CISM_RUN"
         CISM_FP32
@@ -17,6 +18,7 @@ cdef extern from "isa/tiles.h" nogil:
         CISM_SILU
         CISM_GELU_TANH
         CISM_GELU
+        CISM_SIGMOID
 
     size_t run_bytes "cism_run_bytes"(int format)
     size_t scales_offset "cism_scales_offset"(int format, size_t group)
@@ -70,6 +72,28 @@ cdef extern from "isa/tiles.h" nogil:
         float *scratch
         float *out
 
+    ctypedef struct Strip "cism_strip":
+        const float *before
+        float *after
+        const float *upcoming
+        int rows
+        int tokens
+        size_t stride
+
+    ctypedef struct Access "cism_access":
+        const float *keys
+        const float *queries
+        float *values
+        const float *decay
+        const float *strength
+
+    ctypedef struct Timing "cism_timing":
+        int heads
+        const float *step_bias
+        const float *log_rates
+        float least_step
+        float most_step
+
     ctypedef struct Tiles "cism_tiles":
         const char *name
         void (*multiply_codes)(const Unit *unit, Codes inputs, int tokens, float *out,
@@ -89,6 +113,11 @@ cdef extern from "isa/tiles.h" nogil:
         void (*normalise)(const float *x, int count, bint centre, float eps, const float *weight,
                           float *out) noexcept nogil
         void (*activate)(int kind, float *x, const float *times, int count) noexcept nogil
+        void (*convolve)(const Strip *strip, const float *taps, const float *x, float *out) noexcept nogil
+        void (*decay_sums)(const Strip *strip, const float *decays, const float *keys,
+                           float *values) noexcept nogil
+        void (*write_and_read)(const Strip *strip, const Access *first) noexcept nogil
+        void (*find_decays)(const Timing *timing, float *steps, float *decays) noexcept nogil
         float (*maximum)(const float *x, int count) noexcept nogil
         float (*exponentiate)(const float *x, int count, float peak, float scale, float *out) noexcept nogil
         int (*find_above)(const float *x, int start, int count, float floor) noexcept nogil
@@ -101,6 +130,7 @@ cdef extern from "isa/tiles.h" nogil:
 
 
 cdef const Tiles *find_tiles(str name) except NULL
+cdef int find_activation(str name) except -1
 
 
 cdef inline int count_of(int size, int unit) noexcept nogil:

@@ -33,3 +33,7 @@ cdef const Tiles *find_tiles(str name) except NULL:
         if tiles != NULL and tiles.name.decode() == name:
             return tiles
     raise ValueError(f"this CPU has no kernel {name!r}")
+
+
+cdef int find_activation(str name) except -1:
+    return {"silu": CISM_SILU, "gelu_tanh": CISM_GELU_TANH, "gelu": CISM_GELU}[name]

@@ -1,7 +1,7 @@
 from cism_core.native.arena cimport Arena
 from cism_core.native.builder cimport Builder
 from cism_core.native.kernels cimport Tiles
-from cism_core.native.matmul cimport Matrix
+from cism_core.native.matmul cimport Inputs, Matrix
 from cism_core.native.sampler cimport Vocabulary
 from cism_core.native.workspace cimport Norm, Sublayer, Workspace
 
@@ -16,6 +16,10 @@ cdef struct Network:
     int first_position
     Matrix type_embedding
     float embedding_scale
+    # Where the embedding and the head are narrower than the stream: the matrices between, and such rows.
+    Matrix widening
+    Matrix narrowing
+    Inputs narrow
     Sublayer *sublayers  # each layer's mixer, then its feed-forward
     int sublayer_count
     float residual_scale

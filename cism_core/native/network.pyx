@@ -2,18 +2,22 @@
 
 from cism_core.native.kernels cimport CISM_FP32, CISM_INT8, TOKEN_TILE, UNIT, round_up
 from cism_core.native.layers.attention cimport build_attention
+from cism_core.native.layers.decaying_sum cimport build_decaying_sum
+from cism_core.native.layers.matrix_memory cimport build_delta_net, build_mamba2
 from cism_core.native.layers.mlp cimport build_mlp
+from cism_core.native.layers.short_convolution cimport build_short_convolution
 from cism_core.native.matmul cimport borrow_matrix
 from cism_core.native.paged_attention cimport KvPool, describe_pool, place_caches
 from cism_core.native.sampler cimport prepare_scratch
 from cism_core.native.workspace cimport ROW_GAP, SLICE_TOKENS
 
 from cism_core.spec.layers import Attention, Mlp
+from cism_core.spec.recurrent import DecayingSum, GatedDeltaNet, Mamba2, ShortConvolution
 
 
 cdef void build_network(Network *network, Builder builder, object architecture, int usable,
                         const Tiles *tiles, str kv_precision) except *:
-    """`usable` counts the token ids that may be sampled."""
+    """`usable` counts the token ids that may be sampled. The workspace must have its `states` already."""
     build_workspace(&network.workspace, builder, architecture, tiles, kv_precision)
 
     network.embedding = builder.matrix("embedding")
@@ -25,6 +29,11 @@ cdef void build_network(Network *network, Builder builder, object architecture, 
     if formats - {CISM_FP32, CISM_INT8}:
         raise ValueError("embeddings must be fp32 or int8")
     network.embedding_scale = architecture.embedding_scale
+    cdef int narrow = architecture.embedding_size
+    if narrow:
+        network.widening = builder.matrix("widening")
+        network.narrowing = builder.matrix("narrowing")
+        network.narrow = builder.inputs("narrow", narrow, round_up(narrow, UNIT) + ROW_GAP)
 
     sublayers = list(architecture.sublayers())
     network.sublayer_count = len(sublayers)
@@ -46,10 +55,20 @@ cdef void build_sublayer(Sublayer *sublayer, Builder builder, object kind) excep
     sublayer.norm_stays = kind.norm_stays
     if isinstance(kind, Attention):
         build_attention(sublayer, builder, kind)
+    elif isinstance(kind, DecayingSum):
+        build_decaying_sum(sublayer, builder, kind)
+    elif isinstance(kind, ShortConvolution):
+        build_short_convolution(sublayer, builder, kind)
+    elif isinstance(kind, GatedDeltaNet):
+        build_delta_net(sublayer, builder, kind)
+    elif isinstance(kind, Mamba2):
+        build_mamba2(sublayer, builder, kind)
     elif isinstance(kind, Mlp):
         build_mlp(sublayer, builder, kind)
     else:
         raise TypeError(f"no module of native/layers runs {type(kind).__name__}")
+    if kind.norm_follows:
+        sublayer.stream_norm, sublayer.input_norm = sublayer.input_norm, sublayer.stream_norm
 
 
 cdef void build_workspace(Workspace *workspace, Builder builder, object architecture, const Tiles *tiles,
@@ -58,6 +77,7 @@ cdef void build_workspace(Workspace *workspace, Builder builder, object architec
     workspace.tiles = workspace.multiplier.tiles = tiles
     workspace.kv_pool = <KvPool *>builder.arena.zeros(1, sizeof(KvPool))
     workspace.kv_pool[0] = describe_pool(architecture, kv_precision)
+    workspace.states.pool = workspace.kv_pool
     builder.cache_places = place_caches(architecture, workspace.kv_pool.format)
     workspace.slice_tokens = SLICE_TOKENS
     if architecture.is_encoder:  # rows cost nothing until a sequence is long enough to touch them
@@ -80,7 +100,7 @@ cdef void build_head(Network *network, Builder builder, object architecture, int
         network.head_site = builder.site(architecture.head.part)
     if "screen" in builder.untaken:
         network.screen = borrow_matrix(builder.arena, builder.take("screen"), vocab_size,
-                                       architecture.hidden_size)
+                                       architecture.head.shape[1])
     network.vocabulary.tiles = network.workspace.tiles
     network.vocabulary.size = vocab_size
     network.vocabulary.usable = min(usable, vocab_size)

@@ -15,6 +15,7 @@ from cism_core.native.kernels cimport (
 from cism_core.native.team cimport parallel_for
 
 from cism_core.spec.cache_groups import cache_groups
+from cism_core.spec.state_layout import state_bytes, strip_bytes
 
 FORMATS = {"fp32": KV_FP32, "fp16": KV_FP16, "int8": KV_INT8}
 
@@ -56,7 +57,10 @@ cdef size_t layer_bytes(object shape, int format) except 0:
 
 def block_bytes(architecture, str kv_precision):
     sizes = [layer_bytes(shape, FORMATS[kv_precision]) for shape in architecture.caches]
-    return max([sum([sizes[index] for index in group.members]) for group in cache_groups(architecture)])
+    if not sizes:
+        return state_bytes(architecture.states)
+    groups = [sum([sizes[index] for index in group.members]) for group in cache_groups(architecture)]
+    return max(groups + [strip_bytes(state) for state in architecture.states])
 
 
 def block_stride(block_bytes):

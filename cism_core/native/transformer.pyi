@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from cism_core.native.packed import Packed
 from cism_core.spec.architecture import Architecture
-from cism_core.spec.chunks import Chunk, Reading
+from cism_core.spec.chunks import Chunk, Reading, StateSave
 
 class Transformer:
     """A model's forward pass and its scratch. It serves one caller at a time.
@@ -28,14 +28,21 @@ class Transformer:
     def threads(self) -> int:
         """The size of the team that runs a step."""
 
+    @property
+    def state_blocks(self) -> int:
+        """How many blocks hold a sequence's recurrent states."""
+
     def set_threads(self, threads: int) -> None:
         """Resizes the team, and replaces its scratch."""
 
     def set_pool(self, memory: NDArray[np.uint8]) -> None:
-        """Keeps keys and values in `memory`: as many blocks as fit."""
+        """Keeps keys, values and states in `memory`: as many blocks as fit."""
 
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
         """Runs one step without the GIL, and gives the answers to each chunk's readouts."""
+
+    def keep_drafts(self, kept: Sequence[tuple[Chunk, Sequence[StateSave]]]) -> None:
+        """Takes chunks of the last step on from their last saves, through their drafts, to these saves."""
 
     def record_squares(self) -> dict[str, NDArray[np.float64]]:
         """Gives sums, by `TensorSpec.site`, to which later steps add the square of each input channel."""

@@ -2,21 +2,24 @@
 
 from cism_core.native.arena cimport Arena
 from cism_core.native.builder cimport Builder
-from cism_core.native.forward cimport Slice, run_slice
+from cism_core.native.forward cimport Slice, replay_slice, run_slice
 from cism_core.native.kernels cimport LANES, count_of, find_tiles
 from cism_core.native.network cimport Network, build_network, build_scratch
 from cism_core.native.paged_attention cimport KvPool, Token
 from cism_core.native.sampler cimport Rules, Selection, read_readout, read_rules, write_reading
+from cism_core.native.states cimport States
 from cism_core.native.workspace cimport SLICE_TOKENS, STAGES
 
 import numpy as np
 
+from cism_core.native.paged_attention import block_bytes
 from cism_core.spec.cache_groups import cache_groups
 
 
 cdef class Transformer:
     cdef Network network
     cdef Arena arena, scratch, pool
+    cdef States states
     cdef dict sites
     cdef list windows  # of the cache groups
     cdef int max_context, token_types, blocks
@@ -27,6 +30,8 @@ cdef class Transformer:
                   bint quantise_activations, str kv_precision):
         self.arena = Arena()
         cdef Builder builder = Builder(self.arena, architecture, weights, quantise_activations)
+        self.states = States(architecture, block_bytes(architecture, kv_precision))
+        self.network.workspace.states, builder.state_places = &self.states.work, list(self.states.places)
         build_network(&self.network, builder, architecture, token_count, find_tiles(kernel), kv_precision)
         self.sites = builder.sites
         self.windows = [group.window for group in cache_groups(architecture)]
@@ -48,6 +53,11 @@ cdef class Transformer:
         cdef KvPool *kv_pool = self.network.workspace.kv_pool
         kv_pool.memory = <char *>pool.borrow(memory, "B", 1, True)
         self.pool, self.blocks = pool, len(memory) // kv_pool.block_stride
+        self.states.pool_blocks, self.states.drafts = self.blocks, {}
+
+    @property
+    def state_blocks(self):
+        return self.states.blocks
 
     def record_squares(self):
         squares = np.zeros((len(self.sites), self.network.workspace.widest))
@@ -76,6 +86,7 @@ cdef class Transformer:
             self.read_chunk(arena, chunk, tokens, token_count, selections + selection_count)
             token_count += chunk.end - chunk.start
             selection_count += len(chunk.readouts)
+        self.states.read_chunks(arena, chunks)
 
         with nogil:
             self.run_slices(tokens, token_count, selections, selection_count)
@@ -86,6 +97,17 @@ cdef class Transformer:
             results.append([write_reading(selections + i) for i in range(selection_count)])
             selections += selection_count
         return results
+
+    def keep_drafts(self, kept):
+        cdef Arena arena = Arena()
+        cdef int first = 0, count = self.states.read_kept_drafts(arena, kept)
+        cdef Slice piece
+        piece.network = &self.network
+        with nogil:
+            while first < count:
+                piece.count = self.states.take_slice(first, min(count - first, SLICE_TOKENS))
+                replay_slice(&piece, self.threads)
+                first += piece.count
 
     cdef void read_chunk(self, Arena arena, object chunk, Token *tokens, int first,
                          Selection *selections) except *:
@@ -136,7 +158,7 @@ cdef class Transformer:
         while first < count:
             piece.tokens = tokens + first
             piece.first_index = first
-            piece.count = slice_length(piece.tokens, count - first)
+            piece.count = self.states.take_slice(first, slice_length(piece.tokens, count - first))
             piece.selections = selections
             while selections < end and selections.token_index < first + piece.count:
                 selections += 1

@@ -3,6 +3,7 @@ from openmp cimport omp_get_wtime
 from cism_core.native.kernels cimport Tiles
 from cism_core.native.matmul cimport Inputs, Matrix, Multiplier
 from cism_core.native.paged_attention cimport KvPool, Token
+from cism_core.native.states cimport StateWork
 from cism_core.native.team cimport Worker
 
 cdef enum:
@@ -12,7 +13,7 @@ cdef enum:
     ROW_GAP = 16
 
 cdef enum Stage:  # what a profile tells apart, in the order of STAGE_NAMES
-    NORM, QKV, ROTATE, ATTEND, OUTPUT, GATE_UP, ACTIVATE, DOWN, HEAD, SAMPLE, STAGES
+    NORM, QKV, ROTATE, ATTEND, RECUR, OUTPUT, GATE_UP, ACTIVATE, DOWN, HEAD, SAMPLE, STAGES
 
 
 cdef struct Norm:
@@ -24,6 +25,7 @@ cdef struct Workspace:  # what all the layers share
     const Tiles *tiles
     Multiplier multiplier
     KvPool *kv_pool
+    StateWork *states
     int slice_tokens  # the most in a slice: SLICE_TOKENS, or an encoder's longest sequence if that is more
     int hidden_size
     bint centre  # LayerNorm, not RMSNorm
@@ -55,6 +57,7 @@ cdef struct Sublayer:  # a mixer or a feed-forward, as a module of layers/ build
     Norm input_norm  # from the stream to `normed`
     bint norm_stays  # `normed` replaces the stream
     Norm branch_norm
+    Norm stream_norm  # of the stream itself, once the branch has been added
     int input_site
     const Matrix *first_matrices  # those that read `normed`, which the sublayer before prefetches
     int first_count
@@ -64,6 +67,8 @@ cdef struct Sublayer:  # a mixer or a feed-forward, as a module of layers/ build
     void (*plan)(const Sublayer *sublayer, const Token *tokens, int count, int threads) noexcept nogil
     # Called by every thread of the team. Reads `normed`, and writes `branch`.
     void (*run)(const Sublayer *sublayer, Frame *frame) noexcept nogil
+    # As `run`, but only advances its states, through tokens that it has logged. NULL if it has no states.
+    void (*replay)(const Sublayer *sublayer, Frame *frame) noexcept nogil
 
 
 cdef void apply_norm(const Workspace *workspace, const Norm *norm, const float *x, int count,

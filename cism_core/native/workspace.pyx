@@ -5,8 +5,8 @@ from cism_core.native.matmul cimport prefetch
 from cism_core.native.team cimport parallel_for
 
 STAGE_NAMES = (
-    "norms", "query, key, value", "rotate and store", "attention", "attention output", "gate, up",
-    "activation", "down", "head", "sampler",
+    "norms", "mixer input", "rotate and store", "attention", "recurrence", "mixer output",
+    "gate, up", "activation", "down", "head", "sampler",
 )
 
 

@@ -23,8 +23,9 @@ from cism_core.native.paged_attention import block_bytes, kv_bytes_per_token
 from cism_core.native.transformer import Transformer
 from cism_core.runtime.kv_memory import KvMemory
 from cism_core.spec.cache_groups import cache_groups
-from cism_core.spec.chunks import Chunk, Reading
-from cism_core.weights.calibration import KV_TOKENS
+from cism_core.spec.chunks import Chunk, Reading, StateSave
+from cism_core.spec.state_layout import state_bytes
+from cism_core.weights.calibration import KV_TOKENS, TEXTS_AT_ONCE
 from cism_core.weights.filling import fill_weights
 from cism_core.weights.packed import Weights
 from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_packing
@@ -71,6 +72,8 @@ class Model:
         self.act_precision = _choose_activations(checkpoint, precision, act_precision)
         self.kv_precision = _choose_kv(precision, kv_precision)
         self.cache_windows = [group.window for group in cache_groups(self.architecture)]
+        self.block_bytes = block_bytes(self.architecture, self.kv_precision)
+        self.state_bytes = state_bytes(self.architecture.states)  # of one sequence's recurrent states
         self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
         self.kernel = _choose_kernel(kernel)
         self.quantization = _DESCRIPTIONS[precision]
@@ -111,6 +114,7 @@ class Model:
             quantise_activations=self.act_precision == "int8",
             kv_precision=self.kv_precision,
         )
+        self.state_blocks = self._transformer.state_blocks  # that hold `state_bytes`
 
     @contextmanager
     def _locked(self) -> Iterator[Transformer]:
@@ -131,9 +135,11 @@ class Model:
             self._threads = threads
 
     def allocate_kv(self, num_blocks: int) -> KvMemory:
-        """Replaces the pool with `num_blocks` for each cache group. Memory is taken when first written."""
-        blocks = num_blocks * len(self.cache_windows)
-        memory = KvMemory(blocks, block_bytes(self.architecture, self.kv_precision))
+        """Replaces the pool with `num_blocks` for each cache group, or in all if there is none.
+
+        Memory is taken when it is first written.
+        """
+        memory = KvMemory(num_blocks * max(1, len(self.cache_windows)), self.block_bytes)
         with self._locked() as transformer:
             transformer.set_pool(memory.rows.reshape(-1))
             if self.kv_memory:
@@ -145,6 +151,14 @@ class Model:
         """Runs one step without the GIL, and gives the answers to each chunk's readouts."""
         with self._locked() as transformer:
             return transformer.run(chunks)
+
+    def keep_drafts(self, kept: Sequence[tuple[Chunk, Sequence[StateSave]]]) -> None:
+        """Takes chunks of the last `run` on from their last saves, through their drafts, to these saves.
+
+        This multiplies no matrix: what each draft token does to the states was logged.
+        """
+        with self._locked() as transformer:
+            transformer.keep_drafts(kept)
 
     def record_seconds(self) -> NDArray[np.float64]:
         """Gives sums to which later steps add their time, in the order of `STAGE_NAMES`."""
@@ -215,7 +229,9 @@ def _checked_threads(threads: int) -> int:
 def _least_memory(checkpoint: Checkpoint, precision: str) -> int:
     """With the KV cache that calibrating takes, which is also about the least that is of use."""
     weight_bytes, token_bytes = estimate_memory(checkpoint, precision)
-    return weight_bytes + KV_TOKENS * token_bytes + _SCRATCH_BYTES
+    states = TEXTS_AT_ONCE if precision.startswith("hybrid") else 1
+    cache_bytes = KV_TOKENS * token_bytes + states * state_bytes(checkpoint.architecture.states)
+    return weight_bytes + cache_bytes + _SCRATCH_BYTES
 
 
 def _check_memory(checkpoint: Checkpoint, precision: str) -> None:

@@ -64,9 +64,9 @@ class Chunk(msgspec.Struct):
     blocks that another chunk of the same step fills. Two chunks must not fill the same block.
     An encoder's chunk is its whole sequence.
 
-    A model with recurrent layers reads `state`, and writes `saves`: at least one, in rising order, each after
-    `start` and no later than `end`. Only the last may have the blocks of `state`, and no other chunk of the
-    step may use those of a save. The tokens after the last are drafts, for `Model.keep_drafts`.
+    A model with recurrent layers reads `state`, and writes `saves`: at least one, in order of position, each
+    after `start` and no later than `end`. Only the last may have the blocks of `state`, and no other chunk of
+    the step may use those of a save. The tokens after the last are drafts, for `Model.keep_drafts`.
     """
 
     tokens: array[int]  # typecode "i": the sequence from its first token, drafts included

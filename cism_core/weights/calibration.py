@@ -17,15 +17,15 @@ from cism_core.loading.checkpoint import Checkpoint
 from cism_core.native.paged_attention import block_bytes, block_stride
 from cism_core.native.transformer import Transformer
 from cism_core.spec.cache_groups import cache_groups
-from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout, Sampler
+from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout, Sampler, StateSave
 from cism_core.weights.packed import Importance, Weights
 
 _KV_PRECISION = "fp16"  # whichever the model will run with, so that one packed file serves all
 _SEED = 0
 _TEXTS = 32
 _LENGTH = 128
-_AT_ONCE = 8
-KV_TOKENS = _AT_ONCE * _LENGTH
+TEXTS_AT_ONCE = 8
+KV_TOKENS = TEXTS_AT_ONCE * _LENGTH
 _FLOOR = 1e-3  # of a matrix's median: an input that these texts never used may still matter a little
 
 
@@ -44,12 +44,13 @@ def calibrate(
         kv_precision=_KV_PRECISION,
     )
     blocks = KV_TOKENS // BLOCK_SIZE * len(cache_groups(checkpoint.architecture))
+    blocks += TEXTS_AT_ONCE * transformer.state_blocks
     stride = block_stride(block_bytes(checkpoint.architecture, _KV_PRECISION))
     transformer.set_pool(machine.allocate(blocks * stride))
     squares = transformer.record_squares()
-    for first in range(0, _TEXTS, _AT_ONCE):
-        for done in _write_texts(checkpoint, transformer, range(first, first + _AT_ONCE)):
-            progress("calibrating", 0.2 + 0.8 * (first + done * _AT_ONCE) / _TEXTS)
+    for first in range(0, _TEXTS, TEXTS_AT_ONCE):
+        for done in _write_texts(checkpoint, transformer, range(first, first + TEXTS_AT_ONCE)):
+            progress("calibrating", 0.2 + 0.8 * (first + done * TEXTS_AT_ONCE) / _TEXTS)
 
     importance = {}
     for place in weights.plan:
@@ -68,11 +69,21 @@ def _write_texts(checkpoint: Checkpoint, transformer: Transformer, numbers: rang
     blocks, groups = _LENGTH // BLOCK_SIZE, len(cache_groups(checkpoint.architecture))
     unused = itertools.count()
     tables = [[array("i", itertools.islice(unused, blocks)) for _ in range(groups)] for _ in texts]
+    states = [array("i", itertools.islice(unused, transformer.state_blocks)) for _ in texts]
     start, length = 0, min(_LENGTH, checkpoint.architecture.max_context)
     for end in range(len(texts[0]), length + 1):
         chunks = [
-            Chunk(text, start, end, own, [Readout(end - 1)], Sampler(1.0, seed=_SEED, choice=n))
-            for n, text, own in zip(numbers, texts, tables, strict=True)
+            Chunk(
+                text,
+                start,
+                end,
+                own,
+                [Readout(end - 1)],
+                Sampler(1.0, seed=_SEED, choice=n),
+                state=state if start else None,
+                saves=[StateSave(end, state)],
+            )
+            for n, text, own, state in zip(numbers, texts, tables, states, strict=True)
         ]
         for text, (reading,) in zip(texts, transformer.run(chunks), strict=True):
             if reading.token is None:

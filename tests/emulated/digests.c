@@ -138,7 +138,7 @@ static void check_rows(const cism_tiles *tiles) {
     for (int row = 0; row + 1 < ROWS; row++) {
         const float *x = inputs[row], *y = inputs[row + 1];
         tiles->normalise(x, 101, row % 2, 1e-5f, y, out);
-        tiles->activate(row % (CISM_GELU + 1), out, row % 2 ? y : NULL, 101);
+        tiles->activate(row % (CISM_SIGMOID + 1), out, row % 2 ? y : NULL, 101);
         note(out, sizeof(float) * 101);
         const float peak = tiles->maximum(x, WIDE);
         note_float(peak);
@@ -149,6 +149,31 @@ static void check_rows(const cism_tiles *tiles) {
         note_float(tiles->scan((const uint8_t *)weights[row % BLOCKS], sizeof weights[0]) >> 8);
     }
     report(tiles, "rows");
+}
+
+/* Each tile takes a strip through one token, two, and so on: first to another place, and from then on in place. */
+static void check_states(const cism_tiles *tiles) {
+    enum { KEYS = 21 };
+    static float state[KEYS * CISM_STRIP], rows[ROWS][DEPTH];
+    const cism_timing timing = {101, inputs[1], inputs[2], 0.05f, 30};
+    for (int tile = 0; tile < 4; tile++)
+        for (int tokens = 1; tokens <= ROWS; tokens++) {
+            memcpy(rows, inputs, sizeof rows);
+            for (int t = 0; t < ROWS; t++) tiles->find_decays(&timing, rows[t] + 128, rows[t] + 240);
+            const cism_strip strip = {tokens == 1 ? weights[4] : state, state, state, tile == 0 ? 3 : tile == 1 ? 1 : KEYS,
+                                      tokens, DEPTH};
+            const cism_access access = {rows[0] + 32, rows[0] + 65, rows[0], rows[0] + 240, tile == 2 ? rows[0] + 241 : NULL};
+            if (tile == 0) tiles->convolve(&strip, weights[5], rows[0] + 32, rows[0]);
+            else if (tile == 1) tiles->decay_sums(&strip, rows[0] + 240, rows[0] + 32, rows[0]);
+            else tiles->write_and_read(&strip, &access);
+            for (int t = 0; t < tokens; t++) {
+                note(rows[t], sizeof(float) * (128 + 101));
+                note(rows[t] + 240, sizeof(float) * 101);
+            }
+            note(state, sizeof(float) * strip.rows * CISM_STRIP);
+            for (int i = 0; i < KEYS * CISM_STRIP; i++) state[i] = fmodf(state[i], 3); /* so that it stays finite */
+        }
+    report(tiles, "states");
 }
 
 int main(void) {
@@ -170,6 +195,7 @@ int main(void) {
         check_kv(all[i], 64);
         check_kv(all[i], 80);
         check_rows(all[i]);
+        check_states(all[i]);
     }
     return 0;
 }

@@ -107,7 +107,7 @@ def test_files_saved_on_windows_load_the_same(folder, encoding):
     assert facts() == before
 
 
-@pytest.mark.parametrize("name", tiny.TINY_MODELS)
+@pytest.mark.parametrize("name", reference.load("configs"))
 def test_a_config_that_transformers_has_saved_again_means_the_same(tmp_path, name):
     before = open_checkpoint(tiny.build(name, tmp_path))
     tiny.write_json(tmp_path / "config.json", reference.load("configs")[name])

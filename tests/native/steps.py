@@ -1,12 +1,13 @@
 """Drives a `Model` by hand, with no scheduler."""
 
 from array import array
+from itertools import islice
 
 import numpy as np
 
 from cism_core.loading.checkpoint import open_checkpoint
 from cism_core.runtime.model import Model
-from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK, Chunk, Readout
+from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK, Chunk, Readout, StateSave
 
 BLOCKS = 512
 
@@ -31,24 +32,27 @@ def in_window(model, tables, start):
 
 def logits_of(model, sequences, chunk_sizes=None, seed=0):
     """Each sequence's logits at every position. They run side by side, in blocks dealt at random."""
-    free = iter(np.random.default_rng(seed).permutation(BLOCKS * len(model.cache_windows)).tolist())
+    free = iter(np.random.default_rng(seed).permutation(len(model.kv_memory.rows)).tolist())
     tables = [
         [array("i", [next(free) for _ in range(0, len(tokens), BLOCK_SIZE)]) for _ in model.cache_windows]
         for tokens in sequences
     ]
+    states = [array("i", islice(free, model.state_blocks)) for _ in sequences]
     results = [
         np.full((len(tokens), model.architecture.vocab_size), np.nan, np.float32) for tokens in sequences
     ]
     sizes = chunk_sizes or [len(tokens) for tokens in sequences]
     for step in range(max(map(len, sequences))):
         chunks = []
-        for tokens, table, rows, size in zip(sequences, tables, results, sizes, strict=True):
+        for tokens, table, state, rows, size in zip(sequences, tables, states, results, sizes, strict=True):
             start, end = step * size, min(len(tokens), (step + 1) * size)
             if start < end:
                 readouts = [
                     Readout(position, token=0, logits=rows[position]) for position in range(start, end)
                 ]
-                chunks.append(Chunk(array("i", tokens), start, end, in_window(model, table, start), readouts))
+                chunk = Chunk(array("i", tokens), start, end, in_window(model, table, start), readouts)
+                chunk.state, chunk.saves = state if start else None, [StateSave(end, state)]
+                chunks.append(chunk)
         if chunks:
             model.run(chunks)
     assert all(np.isfinite(rows).all() for rows in results)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import jinja2
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import reference, tiny
+from tests.reference import fwkv
 
 # Either side of the first block's end and of each tiny model's window, then far along.
 POSITIONS = (0, 1, 15, 16, 36, 37, 44, 45, 63, 64, 69, 70, 119, 500, 1001, 1029, 1099)
@@ -29,10 +31,18 @@ def load_model(source):
 
 
 def logprobs(model, tokens):
+    return pick_logprobs(model(torch.tensor([tokens]), use_cache=False).logits[0])
+
+
+def fwkv_logprobs(folder, tokens):
+    config = json.loads((folder / "config.json").read_text())
+    return pick_logprobs(torch.tensor(fwkv.logits(config, load_file(folder / "model.safetensors"), tokens)))
+
+
+def pick_logprobs(rows):
     """Rows of [position, token, logprob]: the two likeliest tokens, and an arbitrary one."""
-    rows = model(torch.tensor([tokens]), use_cache=False).logits[0]
     values = []
-    for position in (position for position in POSITIONS if position < len(tokens)):
+    for position in (position for position in POSITIONS if position < len(rows)):
         row = rows[position].double().log_softmax(-1)
         for token in (*row.topk(2).indices.tolist(), position % 500):
             values.append([position, token, round(row[token].item(), 5)])
@@ -83,6 +93,8 @@ def write(name, values):
 def main(names):
     with tempfile.TemporaryDirectory() as root:
         folders = {name: tiny.build(name, Path(root) / name) for name in names or tiny.TINY_MODELS}
+        if folder := folders.pop("fwkv", None):
+            write("tiny", {"fwkv": fwkv_logprobs(folder, reference.tiny_tokens())})
         models = {name: load_model(folder) for name, folder in folders.items()}
         write("tiny", {name: logprobs(model, reference.tiny_tokens()) for name, model in models.items()})
         write("configs", {name: saved_config(model, Path(root) / "saved") for name, model in models.items()})

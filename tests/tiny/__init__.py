@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.tiny import vocabulary
 from tests.tiny.model import GRANITE, Tiny, like_llama
+from tests.tiny.recurrent import RECURRENT_MODELS
 from tests.tiny.weights import encode_safetensors
 
 
@@ -166,6 +167,7 @@ RELEASED_MODELS = {
 }
 TINY_MODELS = {
     **RELEASED_MODELS,
+    **RECURRENT_MODELS,
 }
 
 
@@ -188,6 +190,8 @@ def build(name, folder, **config_changes):
 
     ends = {"bos_token_id": ids["<s>"], "eos_token_id": ids["</s>"], "pad_token_id": None}
     config = {"vocab_size": max(ids.values()) + 8, **ends, **tiny.config, **config_changes}
+    if "text_config" in tiny.config:
+        config["text_config"] = {"vocab_size": config.pop("vocab_size"), **ends, **config["text_config"]}
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": [ids["<|im_end|>"]], **tiny.generation})
 

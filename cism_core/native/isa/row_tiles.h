@@ -93,8 +93,9 @@ INLINE floats gelu(floats x) {
 TILE void activate(int kind, float *x, const float *times, int count) {
     for (int i = 0; i < count; i += WIDTH) {
         const floats value = load(x + i);
-        const floats result = kind == CISM_GELU   ? gelu(value)
-                              : kind == CISM_SILU ? times_sigmoid(value, value)
+        const floats result = kind == CISM_GELU      ? gelu(value)
+                              : kind == CISM_SILU    ? times_sigmoid(value, value)
+                              : kind == CISM_SIGMOID ? times_sigmoid(splat(1), value)
                               : times_sigmoid(value, value * (value * value * 0.0713548163f + 1.59576912f));
         store(x + i, times ? result * load(times + i) : result);
     }

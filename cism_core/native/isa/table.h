@@ -4,7 +4,8 @@
 #include "float_tiles.h"
 #include "pack_tiles.h"
 #include "row_tiles.h"
-#include "kv_tiles.h" /* after the rows' */
+#include "kv_tiles.h" /* these two after the rows' */
+#include "state_tiles.h"
 #ifdef MADD_TILES
 #include "madd_tiles.h"
 #else
@@ -35,6 +36,10 @@ static const cism_tiles table = {
     .narrow = narrow,
     .normalise = normalise,
     .activate = activate,
+    .convolve = convolve,
+    .decay_sums = decay_sums,
+    .write_and_read = write_and_read,
+    .find_decays = find_decays,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .find_above = find_above,

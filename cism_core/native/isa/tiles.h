@@ -16,6 +16,7 @@ enum {
     CISM_PLANES = 8,     /* streams that a unit's codes are dealt into */
     CISM_GROUP = 32,     /* inputs that share a scale */
     CISM_TOKEN_TILE = 8, /* tokens whose groups are interleaved */
+    CISM_STRIP = 32,     /* channels of a recurrent state that a tile takes at once */
 };
 
 /* A matrix is a run of units of 32 rows. Rows and columns are padded with zeros to multiples of 32.
@@ -98,7 +99,7 @@ typedef struct {
     cism_split *splits; /* NULL if the instruction set has no split_signs */
 } cism_codes;
 
-enum { CISM_SILU, CISM_GELU_TANH, CISM_GELU };
+enum { CISM_SILU, CISM_GELU_TANH, CISM_GELU, CISM_SIGMOID };
 
 /* Rows of floats, and the blocks that they are multiplied with. */
 typedef struct {
@@ -111,6 +112,33 @@ typedef struct {
     float *out;
     size_t out_stride;
 } cism_product;
+
+/* A strip of a recurrent state, float[rows][CISM_STRIP], and the tokens that it is taken through. */
+typedef struct {
+    const float *before;
+    float *after;          /* may be `before` */
+    const float *upcoming; /* a strip of this size, to prefetch */
+    int rows;
+    int tokens;    /* at least one */
+    size_t stride; /* from any input or output of a token to that of the next */
+} cism_strip;
+
+/* What the first token writes to a strip of a head's matrix, and how it reads it:
+ *   written = values, or with a strength (values - decay * keys . state) * strength
+ *   state = decay * state + keys x written;  values = queries . state */
+typedef struct {
+    const float *keys, *queries; /* one for each row */
+    float *values;
+    const float *decay;
+    const float *strength; /* or NULL */
+} cism_access;
+
+/* step = softplus(step + step_bias), within its limits;  decay = exp(-exp(log_rate) * step) */
+typedef struct {
+    int heads;
+    const float *step_bias, *log_rates;
+    float least_step, most_step;
+} cism_timing;
 
 /* Float arrays may be read and written up to the next multiple of 16. */
 typedef struct {
@@ -137,6 +165,13 @@ typedef struct {
     void (*narrow)(const float *x, int count, uint16_t *out); /* to fp16, saturating */
     void (*normalise)(const float *x, int count, int centre, float eps, const float *weight, float *out);
     void (*activate)(int kind, float *x, const float *times, int count); /* `times` may be NULL */
+
+    /* The state is the last inputs, oldest first. `taps` is a row of biases, and then rows + 1 rows in that order. */
+    void (*convolve)(const cism_strip *strip, const float *taps, const float *x, float *out);
+    /* For a strip of one row: values = state = decays * state + keys * values. All tokens have the same decays. */
+    void (*decay_sums)(const cism_strip *strip, const float *decays, const float *keys, float *values);
+    void (*write_and_read)(const cism_strip *strip, const cism_access *first);
+    void (*find_decays)(const cism_timing *timing, float *steps, float *decays);
 
     float (*maximum)(const float *x, int count); /* `count` is a multiple of 16, here and in the next */
     float (*exponentiate)(const float *x, int count, float peak, float scale, float *out); /* gives the sum */

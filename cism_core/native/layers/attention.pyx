@@ -3,7 +3,7 @@
 from libc.math cimport cos, sin
 from libc.string cimport memcpy, memset
 
-from cism_core.native.kernels cimport UNIT, round_up
+from cism_core.native.kernels cimport CISM_SIGMOID, UNIT, round_up
 from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
 from cism_core.native.paged_attention cimport (
     LayerCache, PagedAttention, Token, attend, attention_scratch, prepare_attention, schedule_queries,
@@ -12,7 +12,7 @@ from cism_core.native.paged_attention cimport (
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
     ATTEND, OUTPUT, QKV, ROTATE, ROW_GAP, Frame, Norm, Workspace, apply_norm, end_stage,
-    observe, prefetch_following,
+    observe, prefetch_following, rescale,
 )
 
 from cism_core.spec.layers import TwoWayAttention
@@ -26,7 +26,8 @@ cdef struct Rotation:  # shared by the layers that have the same rope
 
 
 cdef struct AttentionLayer:
-    Matrix qkv[3]
+    Matrix qkv[4]  # then the heads' gates, if it has those
+    int query_stride  # from one head's query to the next. Between them lie the channels' gates, if any.
     Norm query_norm
     Norm key_norm
     Matrix output
@@ -50,10 +51,12 @@ cdef struct AttentionCall:
 cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) except *:
     cdef AttentionLayer *layer = <AttentionLayer *>builder.arena.zeros(1, sizeof(AttentionLayer))
     cdef const Workspace *workspace = builder.workspace
-    cdef int queries = kind.heads * kind.head_size, keys = kind.kv_heads * kind.head_size
+    cdef int queries = kind.heads * kind.head_size
     layer.qkv[0] = builder.matrix("query")
     layer.qkv[1] = builder.matrix("key")
     layer.qkv[2] = builder.matrix("value")
+    layer.qkv[3] = builder.matrix("head_gates")
+    layer.query_stride = kind.head_size * (2 if kind.gates == "channels" else 1)
     layer.query_norm = builder.norm("query_norm")
     layer.key_norm = builder.norm("key_norm")
     layer.output = builder.matrix("output")
@@ -77,7 +80,7 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     if not isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
         del builder.cache_places[0]
 
-    layer.projected_stride = round_up(queries, UNIT) + 2 * round_up(keys, UNIT) + ROW_GAP
+    layer.projected_stride = UNIT * sum([layer.qkv[i].units for i in range(4)]) + ROW_GAP
     layer.projected = builder.rows("projected", layer.projected_stride)
     layer.attended = builder.inputs("attended", queries, round_up(queries, UNIT) + ROW_GAP)
     layer.attended_site = builder.site("output")
@@ -86,7 +89,7 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     sublayer.branch_norm = builder.norm("output_norm")
     sublayer.input_site = builder.site("query")
     sublayer.first_matrices = layer.qkv
-    sublayer.first_count = 3
+    sublayer.first_count = 4
     sublayer.own = layer
     sublayer.run = run_attention
 
@@ -112,7 +115,7 @@ cdef void run_attention(const Sublayer *sublayer, Frame *frame) noexcept nogil:
     cdef AttentionCall call = AttentionCall(layer, frame)
 
     prefetch(frame.worker, &layer.output, 1)
-    multiply(frame.worker, &workspace.multiplier, layer.qkv, 3, &workspace.normed, frame.count,
+    multiply(frame.worker, &workspace.multiplier, layer.qkv, 4, &workspace.normed, frame.count,
              layer.projected, layer.projected_stride)
     end_stage(frame, QKV)
 
@@ -161,8 +164,8 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
     cdef float *value = rotated + width
     cdef float *spare = value + width
     for head in range(kv_head * group, (kv_head + 1) * group):
-        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * size, layer.scale, spare,
-                    rotated)
+        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * layer.query_stride,
+                    layer.scale, spare, rotated)
         store_query(layer.paged, token, head, rotated, spare)
     rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, 1, spare, rotated)
     memcpy(value, values + kv_head * size, size * sizeof(float))
@@ -194,4 +197,22 @@ cdef void rotate_head(const Workspace *workspace, const AttentionLayer *layer, c
 
 cdef void finish_attended(void *context, int token, int _thread) noexcept nogil:
     cdef const AttentionCall *call = <AttentionCall *>context
+    open_gates(call.layer, call.frame.workspace, token)
     finish_input(call.frame.workspace.tiles, &call.layer.attended, token)
+
+
+cdef void open_gates(const AttentionLayer *layer, const Workspace *workspace, int token) noexcept nogil:
+    """Scales what a token attended to by the sigmoids of its gates, if the layer has any."""
+    cdef int head, i, size = layer.paged.head_size, heads = layer.paged.kv_heads * layer.paged.group
+    cdef float *attended = layer.attended.floats + token * layer.attended.stride
+    cdef float *gates = layer.projected + token * layer.projected_stride
+    if layer.qkv[3].units:
+        gates += (layer.qkv[0].units + layer.qkv[1].units + layer.qkv[2].units) * UNIT
+        workspace.tiles.activate(CISM_SIGMOID, gates, NULL, heads)
+        for head in range(heads):
+            rescale(attended + head * size, gates[head], size)
+    elif layer.query_stride > size:
+        workspace.tiles.activate(CISM_SIGMOID, gates, NULL, heads * layer.query_stride)  # the queries are spent
+        for head in range(heads):
+            for i in range(size):
+                attended[head * size + i] *= gates[head * layer.query_stride + size + i]

@@ -1,13 +1,11 @@
 """The dense MLP as a feed-forward."""
 
-from cism_core.native.kernels cimport CISM_GELU, CISM_GELU_TANH, CISM_SILU, UNIT, round_up
+from cism_core.native.kernels cimport UNIT, find_activation, round_up
 from cism_core.native.matmul cimport Inputs, Matrix, finish_input, multiply, prefetch
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
     ACTIVATE, DOWN, GATE_UP, ROW_GAP, Frame, Workspace, end_stage, observe, prefetch_following,
 )
-
-cdef dict ACTIVATIONS = {"silu": CISM_SILU, "gelu_tanh": CISM_GELU_TANH, "gelu": CISM_GELU}
 
 
 cdef struct MlpLayer:
@@ -28,7 +26,7 @@ cdef void build_mlp(Sublayer *sublayer, Builder builder, object kind) except *:
     layer.gate_up[0] = builder.matrix("gate")
     layer.gate_up[1 if kind.gated else 0] = builder.matrix("up")
     layer.down = builder.matrix("down")
-    layer.activation = ACTIVATIONS[kind.activation]
+    layer.activation = find_activation(kind.activation)
     layer.activated = builder.inputs("activated", kind.size, 2 * round_up(kind.size, UNIT) + ROW_GAP)
     layer.activated_site = builder.site("down")
 

@@ -1,0 +1,1 @@
+"""FWKV's mixer. It has no Python names: `network` cimports it."""

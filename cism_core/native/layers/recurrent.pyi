@@ -1,0 +1,1 @@
+"""What all recurrent mixers share. It has no Python names: their modules cimport it."""

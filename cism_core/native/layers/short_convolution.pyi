@@ -1,0 +1,1 @@
+"""LFM's mixer. It has no Python names: `network` cimports it."""
