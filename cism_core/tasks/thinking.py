@@ -31,7 +31,8 @@ class ThinkingBudget:
     """Follows one choice's tokens, and says when `closing` must come next."""
 
     def __init__(self, tokens: int, chat: ChatPrompt, tokenizer: Tokenizer) -> None:
-        self.closing = tokenizer.encode_continuation(chat.thought_marks.closing, chat.marks)
+        # On a line of its own, as in training: after the bare mark in a sentence, SmolLM3 thinks anew.
+        self.closing = tokenizer.encode_continuation(f"\n{chat.thought_marks.closing}", chat.marks)
         self._left = tokens
         self._decoder = Decoder(tokenizer, marks=chat.marks)
         self._parser = ReplyParser(msgspec.structs.replace(chat, tool_formats=(), tool_names=()))

@@ -109,7 +109,7 @@ def test_thinking_keeps_to_its_budget_and_can_be_sent_back(thinker_url, ask):
     with connect(thinker_url, "sesame") as client:
         first = ask(client, messages=messages, extra_body={"min_tokens": 24}, **fields)
         assert [block.type for block in first.content] == ["thinking", "text"]
-        assert first.usage.output_tokens_details.thinking_tokens == 8 + 1  # and the closing tag
+        assert first.usage.output_tokens_details.thinking_tokens == 8 + 2  # and a line break and the tag
         messages += [
             {"role": "assistant", "content": first.content},
             {"role": "user", "content": "And at dusk?"},

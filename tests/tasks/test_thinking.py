@@ -34,8 +34,9 @@ def reply(engine, budget, chat=None, **params):
 
 
 def thoughts_in(engine, output):
+    """The tokens before the forced line break and tag."""
     close = engine.tokenizer.added_ids["</think>"]
-    return output.token_ids.index(close) if close in output.token_ids else None
+    return output.token_ids.index(close) - 1 if close in output.token_ids else None
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
@@ -58,11 +59,11 @@ def test_a_reply_that_ends_its_own_thoughts_is_untouched(thinker):
 
 def test_a_character_is_finished_first(thinker):
     fields = {"logit_bias": {0xC3: 100, 0xBC: 90}, "structure": JsonSchema(ZONE)}
-    assert reply(thinker, 3, **fields).text.startswith("üü</think>")
+    assert reply(thinker, 3, **fields).text.startswith("üü\n</think>")
 
 
 def test_a_document_or_a_call_follows_the_closed_thoughts(thinker):
-    thoughts, document = reply(thinker, 5, structure=JsonSchema(ZONE)).text.split("</think>")
+    thoughts, document = reply(thinker, 5, structure=JsonSchema(ZONE)).text.split("\n</think>")
     assert (len(thoughts), list(json.loads(document))) == (5, ["zone"])
     called = reply(thinker, 5, {"tools": [CLOCK], "tool_choice": NamedTool("clock")})
     assert (thoughts_in(thinker, called), called.finish_reason) == (5, "stop")
@@ -109,7 +110,7 @@ def test_a_closing_mark_of_several_tokens_is_forced_once_thoughts_have_opened(lo
     begun = {"role": "assistant", "content": "Here is my thought process:"}
     params = SamplingParams(**RAMBLING, thinking_token_budget=4)
     (output,) = engine.complete([engine.prepare_chat([*HELLO, begun], params, continue_final_message=True)])
-    assert output.text[4:].startswith("Here is my response:")
+    assert output.text[4:].startswith("\nHere is my response:")
     assert "Here" not in reply(engine, 4).text
 
 

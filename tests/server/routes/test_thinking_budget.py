@@ -10,7 +10,7 @@ async def test_each_route_has_its_way_to_set_it(serve):
     for field in ("thinking_token_budget", "thinking_budget_tokens"):
         reply = await client.post(CHAT, **RAMBLING, **{field: 3})
         message = reply["choices"][0]["message"]
-        assert (message["reasoning"], message["content"], "cism_warnings" in reply) == ("XXX", "XXXX", False)
+        assert (message["reasoning"], message["content"], "cism_warnings" in reply) == ("XXX", "XXX", False)
         assert (await client.refusal(CHAT, **{field: -2}))["param"] == field
     assert joined(await client.stream(CHAT, **RAMBLING, reasoning_effort="low"), "reasoning") == "XXXX"
     thoughts, _ = (await client.post(RESPONSES, **RAMBLING, reasoning={"effort": "minimal"}))["output"]
