@@ -199,6 +199,8 @@ class Core:
                 spec_accepted=totals.spec_accepted,
                 tokens_per_second=sum(tokens for at, tokens in self._recent if at >= since) / RATE_WINDOW,
                 disk_hits=self.parts.cache.disk_hits,
+                states_used=blocks.states_used,
+                states_cached=blocks.states_cached,
             )
 
     # Starting a request
@@ -229,7 +231,7 @@ class Core:
                 task.tokens, params.priority, salt, task.atomic, private
             )
             self._owners[sequence] = entry, task
-            _state_needs(sequence, task, entry.spec_k)
+            _declare_needs(sequence, task, entry.spec_k)
             if task.index >= (MAX_CHOICES if params.prompt_logprobs is None else 1):
                 entry.held[sequence] = None
             else:
@@ -272,11 +274,14 @@ class Core:
         if sequence not in step.computed:
             if sequence in step.failures:
                 self._end(entry, "error", now, step.failures[sequence])
+            else:
+                scheduler.abandon(sequence)
+                _declare_needs(sequence, task, entry.spec_k)
             return 0
 
         computed = step.computed[sequence]
         scheduler.advance(sequence, computed)
-        _state_needs(sequence, task, entry.spec_k)
+        _declare_needs(sequence, task, entry.spec_k)
         if sequence in step.proposed:
             request.usage.spec_proposed += step.proposed[sequence]
             request.usage.spec_accepted += computed - slot.end
@@ -360,7 +365,7 @@ class Core:
         totals.spec_accepted += usage.spec_accepted
 
 
-def _state_needs(sequence: SequenceState, task: Task, spec_k: int | None) -> None:
+def _declare_needs(sequence: SequenceState, task: Task, spec_k: int | None) -> None:
     """Tells the scheduler what the task can use in its next step."""
     sequence.reusable = task.reusable
     sequence.lookahead = min(task.draft_room, lookahead(task.guess, spec_k))

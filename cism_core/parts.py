@@ -1,6 +1,7 @@
 """Builds all that follows from an engine's options."""
 
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 
 from cism_core.api.errors import SettingError
@@ -9,6 +10,7 @@ from cism_core.cache.block_files import BlockFiles
 from cism_core.cache.disk import DiskTier
 from cism_core.cache.groups import blocks_for
 from cism_core.cache.manager import CacheManager
+from cism_core.cache.states import StateSize
 from cism_core.host.machine import available_memory
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.pooling import PoolPreparer
@@ -20,7 +22,7 @@ from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Scheduler
 from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.speculation.draft_model import DraftModel
-from cism_core.speculation.drafter import Drafter
+from cism_core.speculation.drafter import STEP_TOKENS, Drafter
 from cism_core.speculation.proposer import Proposer
 from cism_core.text.chat import ChatTemplate
 from cism_core.text.infill import infill_marks
@@ -56,13 +58,16 @@ def build_parts(
         options.max_batch, options.max_batch_tokens, options.prefill_chunk_tokens, options.max_wait
     )
     wanted, num_blocks = _wanted_context(checkpoint, options), _num_blocks(model, options)
-    cache = CacheManager(num_blocks, model.cache_windows, limits.step_tokens)
+    cache = _new_cache(model, num_blocks, limits.step_tokens)
     context_length = cache.longest_sequence(wanted)
     files = None
     if options.prompt_cache_dir and not model.architecture.is_encoder:
         folder = Path(options.prompt_cache_dir).expanduser().absolute()
         files = BlockFiles(folder, int(options.prompt_cache_mb * _MB), model.fingerprint)
-    drafter = Drafter(draft, model, max(num_blocks, blocks_for(context_length))) if draft else None
+    drafter = None
+    if draft:
+        draft_blocks = _draft_blocks(draft.model, model, num_blocks, context_length)
+        drafter = Drafter(draft, model, _new_cache(draft.model, draft_blocks, STEP_TOKENS))
     memory = model.allocate_kv(num_blocks)
     if files:
         cache.disk = DiskTier(files, memory, cache.pool)
@@ -122,6 +127,8 @@ def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts, revision: st
         notices=parts.notices,
         draft_model=parts.draft.model_id if parts.draft else None,
         capabilities=parts.capabilities,
+        state_bytes=model.state_bytes,
+        cache_bytes=parts.cache.num_blocks * _block_bytes(model),
     )
 
 
@@ -147,14 +154,43 @@ def _wanted_context(checkpoint: Checkpoint, options: EngineOptions) -> int:
 
 def _num_blocks(model: Model, options: EngineOptions) -> int:
     megabytes = options.kv_cache_mb or min(available_memory() / 4 / _MB, MAX_DEFAULT_KV_MB)
-    block_bytes = model.kv_bytes_per_token * BLOCK_SIZE
-    if megabytes * _MB < block_bytes:
-        raise SettingError(f"kv_cache_mb must be at least {block_bytes / _MB:.3g}, to hold one block.")
+    block_bytes = _block_bytes(model)
+    least = (_state_blocks(model) + bool(model.cache_windows)) * block_bytes
+    if megabytes * _MB < least:
+        what = "a state and a short prompt" if model.state_blocks else "one block"
+        raise SettingError(f"kv_cache_mb must be at least {_round_up(least / _MB):g}, to hold {what}.")
     return int(megabytes * _MB / block_bytes)
+
+
+def _round_up(megabytes: float) -> float:
+    return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(megabytes))
+
+
+def _block_bytes(model: Model) -> int:
+    """Of a block as users count them: 16 tokens of all the layers, or a part of a state."""
+    return model.kv_bytes_per_token * BLOCK_SIZE or model.block_bytes
+
+
+def _state_blocks(model: Model) -> int:
+    """How many of those blocks a state takes."""
+    return -(-model.state_blocks // max(1, len(model.cache_windows)))
+
+
+def _draft_blocks(draft: Model, served: Model, num_blocks: int, context_length: int) -> int:
+    """As many as the served model has, or half its bytes if states are among them; and one whole sequence."""
+    if draft.state_blocks or served.state_blocks:
+        num_blocks = num_blocks * _block_bytes(served) // 2 // _block_bytes(draft)
+    kv_blocks = blocks_for(context_length) if draft.cache_windows else 0
+    return max(num_blocks, kv_blocks + 2 * _state_blocks(draft))
+
+
+def _new_cache(model: Model, num_blocks: int, step_tokens: int) -> CacheManager:
+    state = StateSize(model.state_blocks, model.state_bytes) if model.state_blocks else None
+    return CacheManager(num_blocks, model.cache_windows, step_tokens, state)
 
 
 def _first_pacer(model: Model) -> Pacer:
     """A cautious guess from the model's multiplications. The first long step corrects the speed."""
     matrices = model.multiplications_per_token
     attention = 2.5 * model.multiplications_per_position  # in floats, so slower than the matrices
-    return Pacer(seconds_per_token=matrices / 50e9, crossover=matrices / attention)
+    return Pacer(seconds_per_token=matrices / 50e9, crossover=matrices / max(attention, 1))

@@ -11,7 +11,7 @@ from cism_core.host.fork import held_across_fork
 from cism_core.runtime.model import Model
 from cism_core.scheduling.dealing import Slot
 from cism_core.scheduling.sequence import SequenceState
-from cism_core.spec.chunks import Chunk, Reading
+from cism_core.spec.chunks import Chunk
 from cism_core.speculation.proposer import Opening, Proposer
 from cism_core.tasks.task import Ask, Task
 
@@ -20,6 +20,7 @@ logger = logging.getLogger("cism")
 SECONDS_TO_ASK = 0.05  # of CPU time in a step, for all its grammars: once it is spent, the costliest wait
 
 _Turn = tuple[Slot, Task, Sequence[int]]  # with its draft
+_Asked = tuple[Slot, Task, Ask]
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ def as_failure(error: Exception) -> GenerationError:
 def _compute(step: Step, model: Model, proposer: Proposer) -> None:
     drafts = proposer.propose(step.openings)
     began = time.perf_counter()
-    asked: list[tuple[Slot, Task, Ask]] = []
+    asked: list[_Asked] = []
     for slot, task, draft in _in_time(zip(step.slots, step.tasks, drafts, strict=True)):
         try:
             ask = task.ask(slot.end, draft)
@@ -74,14 +75,8 @@ def _compute(step: Step, model: Model, proposer: Proposer) -> None:
                 step.proposed[slot.sequence] = len(ask.draft)
 
     chunks = [_chunk(slot, task, ask) for slot, task, ask in asked]
-    results = _run_model(model, chunks)
-    for (slot, task, ask), readings in zip(asked, results, strict=True):
-        try:
-            if readings is None:
-                raise GenerationError("The model could not run the request.")
-            step.computed[slot.sequence] = slot.end + task.accept(ask, readings)
-        except Exception as error:  # noqa: BLE001
-            step.failures[slot.sequence] = as_failure(error)
+    if chunks:
+        _run_model(step, model, asked, chunks)
 
     rows = sum(chunk.end - chunk.start for chunk in chunks)
     if rows and rows == sum(len(chunk.readouts) for chunk in chunks):  # a prompt's rows cost less
@@ -106,13 +101,29 @@ def _chunk(slot: Slot, task: Task, ask: Ask) -> Chunk:
     return slot.sequence.lease.chunk(slot.start, end, ask.readouts, task.sampler, ask.draft, ask.second_text)
 
 
-def _run_model(model: Model, chunks: list[Chunk]) -> Sequence[list[Reading] | None]:
-    """The model's answers, with None for each chunk that it refuses."""
+def _run_model(step: Step, model: Model, asked: list[_Asked], chunks: list[Chunk]) -> None:
+    """Runs the chunks, and hands the answers to their tasks. A chunk that the model refuses fails alone."""
     try:
-        return model.run(chunks) if chunks else []
+        results = model.run(chunks)
     except ValueError:
         if len(chunks) == 1:
             logger.exception("The model refused a sequence")
-            return [None]
-    # No chunk reads what another of its step writes, so each gives the same bits alone.
-    return [_run_model(model, [chunk])[0] for chunk in chunks]
+            step.failures[asked[0][0].sequence] = GenerationError("The model could not run the request.")
+            return
+        # Nothing has been written, and no chunk reads what another writes, so each gives the same bits alone.
+        for one, chunk in zip(asked, chunks, strict=True):
+            _run_model(step, model, [one], [chunk])
+        return
+
+    computed, kept = {}, []
+    for (slot, task, ask), chunk, readings in zip(asked, chunks, results, strict=True):
+        try:
+            end = computed[slot.sequence] = slot.end + task.accept(ask, readings)
+        except Exception as error:  # noqa: BLE001
+            step.failures[slot.sequence] = as_failure(error)
+        else:
+            if saves := slot.sequence.lease.kept_drafts(slot.end, end):
+                kept.append((chunk, saves))
+    if kept:
+        model.keep_drafts(kept)
+    step.computed |= computed  # only now do the states agree with it

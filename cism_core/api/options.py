@@ -178,6 +178,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     draft_model: str | None = None
     capabilities: tuple[Capability, ...] = ()
     kv_precision: str = "fp16"
+    state_bytes: int = 0  # what a recurrent model keeps for each sequence, however long
+    cache_bytes: int = 0  # the most that keys, values and states may take
 
 
 def default_kv_precision(precision: str) -> KvPrecision:

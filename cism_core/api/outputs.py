@@ -66,3 +66,5 @@ class Stats(msgspec.Struct, frozen=True):
     tokens_per_second: float
     disk_hits: int = 0  # tokens that were read from the prompt cache on disk
     grammar_bytes: int = 0  # in the cache of compiled grammars: an estimate, on the high side
+    states_used: int = 0  # of a recurrent model; their blocks are among `blocks_used`
+    states_cached: int = 0  # snapshots for the prefix cache; their blocks are among `blocks_cached`

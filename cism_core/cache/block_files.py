@@ -1,7 +1,8 @@
-"""KV blocks as files in a bounded folder, which several models and processes may share.
+"""KV blocks and recurrent states as files in a bounded folder, which several models and processes may share.
 
-A file is `_HEADER` and then the block's bytes. It is written under another name and renamed, and checked
-when it is read, so neither a crash nor damage can give a wrong block. Its modification time is its age.
+A file is `_HEADER` and then the bytes of a block, or of all the blocks of a state in their order. It is
+written under another name and renamed, and checked when it is read, so neither a crash nor damage can give a
+wrong block. Its modification time is its age.
 """
 
 import errno
@@ -11,8 +12,10 @@ import os
 import struct
 import tempfile
 import zlib
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 
 from cism_core.api.errors import SettingError
@@ -41,9 +44,10 @@ class BlockFiles:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which may pass, and cost only time
                 raise SettingError(f"Cannot keep the prompt cache in {folder}: {error.strerror}.") from None
 
-    def most_files(self, block_bytes: int) -> int:
-        """How many files of that size can be written without one of them evicting another."""
-        return int(self._max_bytes * _AFTER_EVICTION) // _on_disk(_HEADER.size + block_bytes)
+    def most_files(self, sizes: Iterable[int]) -> int:
+        """How many files of those sizes can be written, in turn, without one of them evicting another."""
+        totals = list(accumulate(_on_disk(_HEADER.size + size) for size in sizes))
+        return bisect_right(totals, self._max_bytes * _AFTER_EVICTION)
 
     def has(self, key: bytes) -> bool:
         """Whether there is a file for the key. It may yet prove damaged."""

@@ -5,7 +5,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from cism_core.api.errors import ModelError
 from cism_core.cache.block_files import BlockFiles
@@ -23,8 +24,8 @@ _log = logging.getLogger("cism")
 class Restore:
     """Reads files into the blocks of one sequence. Until it is `done`, no step may use those."""
 
-    def __init__(self, files: BlockFiles, memory: KvMemory, blocks: dict[bytes, int]) -> None:
-        self.blocks = blocks  # by key
+    def __init__(self, files: BlockFiles, memory: KvMemory, blocks: Mapping[bytes, Sequence[int]]) -> None:
+        self.blocks = blocks  # by key: one block, or those of a state
         self.read: set[bytes] = set()  # the keys whose blocks are filled
         self._files = files
         self._memory = memory
@@ -48,13 +49,15 @@ class Restore:
             self._cancelled = True
 
     def _run(self) -> None:
-        for key, block in self.blocks.items():  # on past a damaged file, so that all such are removed
-            data = self._files.read(key, self._memory.block_bytes)
+        size = self._memory.block_bytes
+        for key, blocks in self.blocks.items():  # on past a damaged file, so that all such are removed
+            data = self._files.read(key, len(blocks) * size)
             with self._copying:
                 if self._cancelled:
                     return
                 if data is not None:
-                    self._memory.write_block(block, data)
+                    for place, block in enumerate(blocks):
+                        self._memory.write_block(block, data[place * size : (place + 1) * size])
                     self.read.add(key)
 
 
@@ -65,7 +68,7 @@ class DiskTier:
         self._files = files
         self._memory = memory
         self._pool = pool
-        self._waiting: deque[Sequence[bytes]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[Mapping[bytes, int]] = deque(maxlen=_MOST_WAITING)
         self._lock = held_across_fork(threading.Lock(), "model")  # over `_waiting` and `_writer`
         self._writer: threading.Thread | None = None  # lives while there is something to write
         self._next_warning = 0.0
@@ -74,12 +77,12 @@ class DiskTier:
         """Whether there is a file for the key."""
         return self._files.has(key)
 
-    def restore(self, blocks: dict[bytes, int]) -> Restore:
-        """Starts to read each key's file into its block."""
+    def restore(self, blocks: Mapping[bytes, Sequence[int]]) -> Restore:
+        """Starts to read each key's file into its blocks."""
         return Restore(self._files, self._memory, blocks)
 
-    def save(self, keys: Sequence[bytes]) -> None:
-        """Has a sequence's blocks written, or their files renewed. The keys are in order of position."""
+    def save(self, keys: Mapping[bytes, int]) -> None:
+        """Has a sequence's files written or renewed. `keys` has the blocks in each, in order of position."""
         with self._lock:
             self._waiting.append(keys)
             if self._writer is None or not self._writer.is_alive():
@@ -109,12 +112,16 @@ class DiskTier:
                     self._next_warning = time.monotonic() + _WARN_SECONDS
                     _log.warning("Cannot save prompts in %s: %s.", self._files.folder.parent, error.strerror)
 
-    def _write(self, keys: Sequence[bytes]) -> None:
+    def _write(self, keys: Mapping[bytes, int]) -> None:
         # Each file counts as a little older than the one before, so that a prefix outlives what follows it.
         now, unsaved = time.time_ns(), []
-        for place, key in enumerate(keys[: self._files.most_files(self._memory.block_bytes)]):
+        most = self._files.most_files(count * self._memory.block_bytes for count in keys.values())
+        for place, key in enumerate(islice(keys, most)):
             if not self._files.renew(key, now - 1000 * place):
                 unsaved.append((key, now - 1000 * place))
         for key, time_ns in unsaved:
-            if (data := self._pool.copy_if_unchanged(key, self._memory.read_block)) is not None:
+            if (data := self._pool.copy_if_unchanged(key, self._read)) is not None:
                 self._files.write(key, data, time_ns)
+
+    def _read(self, block: int) -> bytes:
+        return b"".join(map(self._memory.read_block, self._pool.blocks_of(block)))

@@ -1,53 +1,17 @@
 """All that the scheduler knows of memory. It counts in tokens; blocks and groups stay in here."""
 
 from array import array
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cism_core.cache.blocks import BlockPool
-from cism_core.cache.disk import DiskTier, Restore
+from cism_core.cache.disk import DiskTier
 from cism_core.cache.groups import PagedGroup, WindowedGroup
-from cism_core.cache.keys import BlockKeys
-from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK, Chunk, Readout, Sampler
-
-_GREEDY = Sampler()
-
-
-class Lease:
-    """One sequence's share of the cache. Its owner appends to `tokens`; the rest is the manager's.
-
-    The cache holds what the model remembers of `tokens[:computed]`. `block_tables` is empty, or has a table
-    for each group, in which the blocks that have left the group's window are `NO_BLOCK`. While there is a
-    `restore`, some of the blocks are still being read from disk.
-    """
-
-    def __init__(self, tokens: "array[int]", salt: bytes, private: bool = False) -> None:
-        self.tokens = tokens
-        self.private = private  # nothing of it goes to disk
-        self.keys = BlockKeys(tokens, salt)
-        self.block_tables: list[array[int]] = []
-        self.computed = 0
-        self.restore: Restore | None = None
-        self.unreadable: set[bytes] = set()  # keys whose files it has tried in vain
-
-    def blocks(self) -> Iterator[int]:
-        """Every block that it holds."""
-        return (block for table in self.block_tables for block in table if block != NO_BLOCK)
-
-    def chunk(
-        self,
-        start: int,
-        end: int,
-        readouts: Sequence[Readout] = (),
-        sampler: Sampler = _GREEDY,
-        draft: Sequence[int] = (),
-        second_text: int | None = None,
-    ) -> Chunk:
-        """Asks for positions `start` to `end` of the tokens followed by `draft`. They must be reserved."""
-        # A draft goes on a copy, so that a sequence's own tokens are always certain.
-        tokens = self.tokens + array("i", draft) if draft else self.tokens
-        return Chunk(tokens, start, end, self.block_tables, readouts, sampler, second_text)
+from cism_core.cache.lease import Lease
+from cism_core.cache.snapshots import Landmarks
+from cism_core.cache.states import HeldStates, StateGroup, StateSize, snapshot_key
+from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK
 
 
 class Match(NamedTuple):
@@ -55,7 +19,10 @@ class Match(NamedTuple):
 
     length: int  # tokens
     blocks: list[list[int]]  # for each group, those that it needs to go on from there
-    on_disk: list[bytes]  # the keys of those that are `NO_BLOCK` in `blocks`, in the same order
+    on_disk: list[
+        bytes
+    ]  # the keys of those that are `NO_BLOCK` in `blocks`, in the same order; then a state's
+    parting: int = 0  # how far the keys and values alone match, if the model has states too
 
 
 class Occupancy(NamedTuple):
@@ -65,94 +32,120 @@ class Occupancy(NamedTuple):
     used: int
     cached: int
     evictions: int
+    states_used: int  # whole states, whose blocks are among those above
+    states_cached: int
 
 
 class CacheManager:
     """Lends one pool of blocks to the groups of layers of all sequences, and finds shared prefixes.
 
-    A sequence goes through `match`, `fits` and `resume`; then `reserve` and `commit` at each step; then
-    `release`.
+    A sequence goes through `match`, `fits` and `resume`; then `reserve`, `plan_snapshots` and `commit` at
+    each step; then `release`.
     """
 
-    def __init__(self, num_blocks: int, windows: Sequence[int | None], step_tokens: int) -> None:
+    def __init__(
+        self, num_blocks: int, windows: Sequence[int | None], step_tokens: int, state: StateSize | None = None
+    ) -> None:
         """Manages what `Model.allocate_kv(num_blocks)` gives a model with these `cache_windows`.
 
         `step_tokens` is the most tokens of a sequence for which `reserve` must find room at once.
         """
         self.num_blocks = num_blocks
-        self.pool = BlockPool(num_blocks * len(windows))
+        self.pool = BlockPool(num_blocks * max(1, len(windows)), state.blocks if state else 0)
         self.disk: DiskTier | None = None
         self.disk_hits = 0  # tokens
         self.groups = [
             PagedGroup(number) if window is None else WindowedGroup(number, window, step_tokens)
             for number, window in enumerate(windows)
         ]
+        self.states = StateGroup(self.pool, state, len(windows)) if state else None
 
     def longest_sequence(self, most: int) -> int:
         """The most tokens, up to `most`, that a sequence can reach if it has the pool to itself."""
 
         def peak(length: int) -> int:
-            return sum(len(group.held(0, length)) for group in self.groups)
+            return self.pool.state_blocks + sum(len(group.held(0, length)) for group in self.groups)
 
         return bisect_right(range(most + 1), self.pool.size, key=peak) - 1
 
     def occupancy(self) -> Occupancy:
         """How full the pool is. A part of a block counts as used."""
-        pool, groups = self.pool, len(self.groups)
+        pool, groups = self.pool, max(1, len(self.groups))
         return Occupancy(
-            self.num_blocks, -(-pool.used // groups), pool.cached // groups, pool.evictions // groups
+            self.num_blocks,
+            -(-pool.used // groups),
+            pool.cached // groups,
+            pool.evictions // groups,
+            pool.states_used,
+            pool.states_cached,
         )
 
     def match(self, lease: Lease, most: int) -> Match:
         """The longest prefix, of up to `most` tokens, from which every group can resume."""
-        length = most // BLOCK_SIZE * BLOCK_SIZE
-        while True:
-            match = Match(length, [], [])
-            for group in self.groups:
-                needed = range(group.first_needed(length), length // BLOCK_SIZE)
-                blocks = self._find(lease, (lease.keys[index] + group.tag for index in needed), match.on_disk)
-                match.blocks.append(blocks)
-                if len(blocks) < len(needed):  # every prefix that ends past the gap would need it too
-                    length = needed[len(blocks)] * BLOCK_SIZE
-                    break
-            else:
-                return match
+        match = self._match_blocks(lease, most)
+        if not self.states:
+            return match
+        parting = match.length if self.groups else 0
+        while (length := self._last_snapshot(lease, match)) < match.length:
+            match = self._match_blocks(lease, length)
+        return match._replace(parting=parting)
 
     def will_match_further(self, lease: Lease, match: Match, most: int, others: Iterable[Lease]) -> bool:
-        """Whether one of `others` is yet to compute, or is reading, tokens that the match lacks in memory."""
+        """Whether one of `others` is yet to compute, or is reading, tokens that the match lacks in memory.
+
+        Those that have states are asked for a snapshot where the two sequences part.
+        """
         index, end = match.length // BLOCK_SIZE, match.length + BLOCK_SIZE
+        asked = False
         for other in others:
             if match.on_disk and other.restore and match.on_disk[0] in other.restore.blocks:
                 return True
-            if (
-                other.computed < end <= min(most, len(other.tokens))
-                and other.keys[index] == lease.keys[index]
-            ):
+            reach = min(most, len(other.tokens))
+            if other.states:
+                parting = _parting(lease, other, index, reach)
+                if parting > max(match.length, other.computed):
+                    other.states.landmarks.add_parting(parting)
+                    asked = True
+            elif other.computed < end <= reach and other.keys[index] == lease.keys[index]:
                 return True
-        return False
+        return asked
 
     def fits(self, lease: Lease, match: Match, without: Iterable[Lease] = ()) -> bool:
         """Whether all of a sequence fits if it resumes from `match`, once `without` have been released."""
         pool, matched = self.pool, [block for blocks in match.blocks for block in blocks if block != NO_BLOCK]
         fresh = sum(len(group.held(match.length, len(lease.tokens))) for group in self.groups) - len(matched)
+        fresh += pool.state_blocks  # which may be those of the snapshot that it matched
         freed = pool.freed_by(block for other in without for block in other.blocks())
-        return pool.available + len(freed.difference(matched)) >= fresh + pool.unheld(matched)
+        return pool.available + pool.count(freed.difference(matched)) >= fresh + pool.unheld(matched)
 
     def resume(self, lease: Lease, match: Match) -> None:
         """Starts a sequence that holds nothing from the end of `match`. It may then have a `restore`."""
+        pool, states = self.pool, self._states_of(lease)
         for blocks in match.blocks:
             for block in blocks:
                 if block != NO_BLOCK:
-                    self.pool.hold(block)
-        unread = []
+                    pool.hold(block)
+        if (
+            states
+            and match.length
+            and (first := pool.find(snapshot_key(lease.keys, match.length))) is not None
+        ):
+            pool.hold(first)
+            states.latest = pool.blocks_of(first)
+        unread: list[Sequence[int]] = []
         for blocks in match.blocks:
             table = array("i", [NO_BLOCK] * (match.length // BLOCK_SIZE - len(blocks)))
             for block in blocks:
                 if block == NO_BLOCK:
-                    block = self.pool.allocate()
-                    unread.append(block)
+                    block = pool.allocate()
+                    unread.append((block,))
                 table.append(block)
             lease.block_tables.append(table)
+        if states:
+            states.landmarks.add_parting(max(match.length, match.parting))
+            if match.length and states.latest is None:
+                states.latest = pool.allocate_state()
+                unread.append(states.latest)
         lease.computed = match.length
         if self.disk and unread:
             lease.restore = self.disk.restore(dict(zip(match.on_disk, unread, strict=True)))
@@ -167,6 +160,11 @@ class CacheManager:
                 if (key := lease.keys[index] + group.tag) in restore.read:
                     table[index] = self.pool.publish(table[index], key)
                     positions.add(index)
+        states = lease.states
+        if states and states.latest and (key := snapshot_key(lease.keys, lease.computed)) in restore.read:
+            if states.borrows:
+                states.latest = self.pool.blocks_of(self.pool.publish(states.latest[0], key))
+            positions.update(range(lease.computed // BLOCK_SIZE))  # a state stands for all before it
         self.disk_hits += len(positions) * BLOCK_SIZE
         lease.unreadable |= restore.blocks.keys() - restore.read
         return len(restore.read) == len(restore.blocks)
@@ -185,7 +183,31 @@ class CacheManager:
                 while len(table) < end and self.pool.available:
                     table.append(self.pool.allocate())
                 room = min(room, len(table) * BLOCK_SIZE)
+        if self.states and (states := self._states_of(lease)) and not self.states.claim(states):
+            return lease.computed
         return room
+
+    def reclaim(self, leases: Iterable[Lease]) -> bool:
+        """Frees a state, if one of these has yet to start from a snapshot and can write over that instead."""
+        group = self.states
+        return any(group and lease.states and group.use_up_snapshot(lease.states) for lease in leases)
+
+    def reserve_scratch(self, lease: Lease) -> bool:
+        """Makes room for a draft model to go on within its draft, step by step. Says whether there is."""
+        return not (self.states and lease.states) or self.states.claim_scratch(lease.states)
+
+    def plan_snapshots(self, lease: Lease, end: int) -> None:
+        """Has the next chunk, which may reach `end`, write the snapshots that are due on its way.
+
+        They take what room is left, and only for that step: call this once everyone has reserved.
+        """
+        if self.states and lease.states:
+            self.states.plan(lease.states, lease.computed, end, len(lease.tokens))
+
+    def cancel_snapshots(self, lease: Lease) -> None:
+        """Frees what `plan_snapshots` took, for a step that will not be committed."""
+        if self.states and lease.states:
+            self.states.cancel(lease.states)
 
     def commit(self, lease: Lease, computed: int) -> None:
         """Records that `tokens[:computed]` are in the cache now, and offers the filled blocks to others.
@@ -193,6 +215,8 @@ class CacheManager:
         Blocks that have left a window are given up. They can be matched until their room is needed.
         """
         before, lease.computed = lease.computed, computed
+        if self.states and lease.states:
+            self.states.commit(lease.states, before, computed)
         if before // BLOCK_SIZE == computed // BLOCK_SIZE:
             return
         passed: list[tuple[int, int]] = []
@@ -207,14 +231,22 @@ class CacheManager:
 
     def release(self, lease: Lease, *, keep: bool = True) -> None:
         """Takes back all that a sequence holds. With `keep`, later sequences can still match it."""
+        computed, snapshots = lease.computed, self._lasting_snapshots(lease)
         if lease.restore:
             lease.restore.cancel()
             lease.restore = None
-        elif self.disk and keep and not lease.private and lease.computed >= BLOCK_SIZE:
-            indexes = range(lease.computed // BLOCK_SIZE)
-            self.disk.save([lease.keys[index] + group.tag for index in indexes for group in self.groups])
+        elif self.disk and keep and not lease.private and computed >= BLOCK_SIZE:
+            self.disk.save(self._keys_to_save(lease, snapshots))
+        if self.states and lease.states:
+            self.states.release(lease.states, computed)
         tables, lease.block_tables, lease.computed = lease.block_tables, [], 0
-        for index in reversed(range(max(map(len, tables), default=0))):  # a prefix outlives what follows it
+        length = max(map(len, tables), default=computed // BLOCK_SIZE)
+        for index in reversed(range(length)):  # a prefix outlives what follows it
+            if self.states and lease.states and (position := (index + 1) * BLOCK_SIZE) <= computed:
+                if not keep:
+                    self.pool.forget(snapshot_key(lease.keys, position))
+                elif position in snapshots:
+                    self.states.renew(lease.states, position)
             for group, table in zip(self.groups, tables, strict=True):
                 if index >= len(table):
                     continue
@@ -222,6 +254,52 @@ class CacheManager:
                     self.pool.release(table[index], keep=keep)
                 elif not keep:
                     self.pool.forget(lease.keys[index] + group.tag)
+
+    def _states_of(self, lease: Lease) -> HeldStates | None:
+        """The tokens that a sequence has when it first needs these are taken as its prompt."""
+        if self.states and lease.states is None:
+            landmarks = Landmarks(len(lease.tokens), self.states.interval, lease.private)
+            lease.states = HeldStates(lease.keys, landmarks)
+        return lease.states
+
+    def _lasting_snapshots(self, lease: Lease) -> set[int]:
+        """The positions of those that are worth keeping, if a sequence ends now."""
+        if lease.states is None:
+            return set()
+        positions = range(BLOCK_SIZE, lease.computed + 1, BLOCK_SIZE)
+        return {position for position in positions if lease.states.landmarks.lasts(position, lease.computed)}
+
+    def _keys_to_save(self, lease: Lease, snapshots: set[int]) -> dict[bytes, int]:
+        """In order of position, and each with its number of blocks."""
+        keys = {}
+        for index in range(lease.computed // BLOCK_SIZE):
+            for group in self.groups:
+                keys[lease.keys[index] + group.tag] = 1
+            if (position := (index + 1) * BLOCK_SIZE) in snapshots:
+                keys[snapshot_key(lease.keys, position)] = self.pool.state_blocks
+        return keys
+
+    def _match_blocks(self, lease: Lease, most: int) -> Match:
+        """The longest prefix, of up to `most` tokens, that has its keys and values."""
+        length = most // BLOCK_SIZE * BLOCK_SIZE
+        while True:
+            match = Match(length, [], [])
+            for group in self.groups:
+                needed = range(group.first_needed(length), length // BLOCK_SIZE)
+                blocks = self._find(lease, (lease.keys[index] + group.tag for index in needed), match.on_disk)
+                match.blocks.append(blocks)
+                if len(blocks) < len(needed):  # every prefix that ends past the gap would need it too
+                    length = needed[len(blocks)] * BLOCK_SIZE
+                    break
+            else:
+                return match
+
+    def _last_snapshot(self, lease: Lease, match: Match) -> int:
+        """The position of the last within a match, or 0. One that is only on disk joins `match.on_disk`."""
+        for position in range(match.length, 0, -BLOCK_SIZE):
+            if self._find(lease, [snapshot_key(lease.keys, position)], match.on_disk):
+                return position
+        return 0
 
     def _find(self, lease: Lease, keys: Iterable[bytes], on_disk: list[bytes]) -> list[int]:
         """The blocks of the longest known run of `keys`. Those that are only on disk are `NO_BLOCK`."""
@@ -234,3 +312,11 @@ class CacheManager:
                 on_disk.append(key)
             blocks.append(NO_BLOCK if block is None else block)
         return blocks
+
+
+def _parting(first: Lease, second: Lease, index: int, most: int) -> int:
+    """The end of the blocks that two sequences share within `most` tokens, if block `index` is one; or 0."""
+    blocks = range(most // BLOCK_SIZE)
+    if index not in blocks or first.keys[index] != second.keys[index]:
+        return 0
+    return bisect_left(blocks, True, index, key=lambda at: first.keys[at] != second.keys[at]) * BLOCK_SIZE

@@ -24,7 +24,6 @@ from cism_core.native.transformer import Transformer
 from cism_core.runtime.kv_memory import KvMemory
 from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import Chunk, Reading, StateSave
-from cism_core.spec.state_layout import state_bytes
 from cism_core.weights.calibration import KV_TOKENS, TEXTS_AT_ONCE
 from cism_core.weights.filling import fill_weights
 from cism_core.weights.packed import Weights
@@ -73,7 +72,7 @@ class Model:
         self.kv_precision = _choose_kv(precision, kv_precision)
         self.cache_windows = [group.window for group in cache_groups(self.architecture)]
         self.block_bytes = block_bytes(self.architecture, self.kv_precision)
-        self.state_bytes = state_bytes(self.architecture.states)  # of one sequence's recurrent states
+        self.state_bytes = self.architecture.state_bytes  # of one sequence's recurrent states
         self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
         self.kernel = _choose_kernel(kernel)
         self.quantization = _DESCRIPTIONS[precision]
@@ -230,7 +229,7 @@ def _least_memory(checkpoint: Checkpoint, precision: str) -> int:
     """With the KV cache that calibrating takes, which is also about the least that is of use."""
     weight_bytes, token_bytes = estimate_memory(checkpoint, precision)
     states = TEXTS_AT_ONCE if precision.startswith("hybrid") else 1
-    cache_bytes = KV_TOKENS * token_bytes + states * state_bytes(checkpoint.architecture.states)
+    cache_bytes = KV_TOKENS * token_bytes + states * checkpoint.architecture.state_bytes
     return weight_bytes + cache_bytes + _SCRATCH_BYTES
 
 

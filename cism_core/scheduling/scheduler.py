@@ -11,6 +11,7 @@ from cism_core.cache.manager import CacheManager, Match
 from cism_core.scheduling.dealing import Limits, Slot, deal
 from cism_core.scheduling.pacing import LEAST_TOKENS, Pacer
 from cism_core.scheduling.sequence import SequenceState
+from cism_core.spec.chunks import MAX_UNSAVED_TOKENS
 
 
 class Plan(NamedTuple):
@@ -27,8 +28,8 @@ def _order(sequence: SequenceState) -> tuple[int, int]:
 class Scheduler:
     """Decides which sequences run, and how many tokens each gets.
 
-    Call `plan`, run the slots, then `advance` each. `remove` only between steps. A running sequence has
-    room in the cache for its next step. Each must fit in the cache by itself.
+    Call `plan`, run the slots, then `advance` or `abandon` each. `remove` only between steps. A running
+    sequence has room in the cache for its next step. Each must fit in the cache by itself.
     """
 
     def __init__(self, cache: CacheManager, limits: Limits, pacer: Pacer) -> None:
@@ -72,6 +73,7 @@ class Scheduler:
         self._lend(slots)
         for slot in slots:
             slot.sequence.idle_since = now
+            self._cache.plan_snapshots(slot.sequence.lease, slot.end + slot.room)
         preempted, self._preempted = self._preempted, []
         return Plan(slots, preempted)
 
@@ -83,7 +85,17 @@ class Scheduler:
 
     def advance(self, sequence: SequenceState, computed: int) -> None:
         """Records that a step has computed the sequence's tokens up to `computed`."""
+        states = sequence.lease.states
+        if states and states.borrows:  # the snapshot that it lets go of may be room for another
+            self._may_admit = True
         self._cache.commit(sequence.lease, computed)
+
+    def abandon(self, sequence: SequenceState) -> None:
+        """Records that nothing came of a sequence's slot. It queues again if its state may have moved."""
+        if sequence.lease.torn:
+            self._requeue(sequence)
+        else:
+            self._cache.cancel_snapshots(sequence.lease)
 
     def observe(self, slots: Sequence[Slot], seconds: float) -> None:
         """Learns from how long a step took."""
@@ -119,6 +131,8 @@ class Scheduler:
             length = len(sequence.tokens)
             needed = min(length, sequence.lease.computed + self._limits.step_tokens)
             while self._cache.reserve(sequence.lease, length) < needed:
+                if self._cache.reclaim(other.lease for other in self.running):
+                    continue
                 if self._preempt() is sequence:
                     break
 
@@ -170,14 +184,16 @@ class Scheduler:
 
     def _preempt(self) -> SequenceState:
         """Sends the lowest and newest runner back to the queue. What it computed stays in the cache."""
-        sequence = self.running.pop()
+        sequence = self.running[-1]
+        self._requeue(sequence)
+        self._preempted.append(sequence)
+        return sequence
+
+    def _requeue(self, sequence: SequenceState) -> None:
         if not sequence.lease.restore:
             sequence.furthest = max(sequence.furthest, sequence.lease.computed)
-        self._cache.release(sequence.lease)
+        self.remove(sequence)
         insort(self.waiting, sequence, key=_order)
-        self._preempted.append(sequence)
-        self._may_admit = True
-        return sequence
 
     def _lend(self, slots: list[Slot]) -> None:
         """Shares the step's spare tokens, and spare room, among the sequences that can draft."""
@@ -185,5 +201,5 @@ class Scheduler:
         for slot in slots:
             sequence = slot.sequence
             if sequence.lookahead and slot.end == len(sequence.tokens):
-                wanted = min(sequence.lookahead, spare // len(slots))
+                wanted = min(sequence.lookahead, spare // len(slots), MAX_UNSAVED_TOKENS)
                 slot.room = self._cache.reserve(sequence.lease, slot.end + wanted) - slot.end

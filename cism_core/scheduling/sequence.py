@@ -2,7 +2,7 @@
 
 from array import array
 
-from cism_core.cache.manager import Lease
+from cism_core.cache.lease import Lease
 
 
 class SequenceState:

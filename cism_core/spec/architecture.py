@@ -16,6 +16,7 @@ from cism_core.spec.layers import (
     Sublayer,
     TwoWayAttention,
 )
+from cism_core.spec.state_layout import state_bytes
 from cism_core.spec.tensors import TensorSpec
 
 
@@ -104,6 +105,11 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     def states(self) -> list[StateShape]:
         """What the recurrent layers keep of a sequence, in their order."""
         return [state for _, sublayer in self.sublayers() for state in sublayer.states]
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of those states, at any precision and length."""
+        return state_bytes(self.states)
 
     @property
     def multiplications_per_token(self) -> int:

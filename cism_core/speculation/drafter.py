@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from cism_core.cache.manager import CacheManager, Lease
+from cism_core.cache.lease import Lease
+from cism_core.cache.manager import CacheManager
 from cism_core.runtime.model import Model
 from cism_core.scheduling.sequence import SequenceState
 from cism_core.spec.chunks import Chunk, Reading, Readout, Sampler
@@ -24,7 +25,8 @@ class Follower:
     """The drafter's side of one sequence.
 
     `lease.tokens` are certain. `draft` continues them, and the drafter's cache holds all of it but its
-    last token, beyond what `lease.computed` counts.
+    last token, beyond what `lease.computed` counts. A recurrent drafter reads its draft into a scratch state,
+    so it reads the tokens that prove right a second time, together with the one after them.
     """
 
     def __init__(self, sequence: SequenceState, sampler: Sampler, confidence: Confidence) -> None:
@@ -51,12 +53,12 @@ class Follower:
 class Drafter:
     """Runs the draft model. Nothing that it does can change an output: its tokens are only ever checked."""
 
-    def __init__(self, draft_model: DraftModel, served: Model, num_blocks: int) -> None:
+    def __init__(self, draft_model: DraftModel, served: Model, cache: CacheManager) -> None:
         self.costs = StepCosts()
         self._model = draft_model.model
         self._token_count = draft_model.token_count
-        self._model.allocate_kv(num_blocks)
-        self._cache = CacheManager(num_blocks, self._model.cache_windows, STEP_TOKENS)
+        self._model.allocate_kv(cache.num_blocks)
+        self._cache = cache
         self._served = served
         self._followers: dict[SequenceState, Follower] = {}
         self._confidence = {True: Confidence(), False: Confidence()}  # by whether the request is greedy
@@ -74,10 +76,10 @@ class Drafter:
         right = self._learn(follower, new)
         # The last token is always left to read, since reading it is what gives the next.
         cached = min(right, len(follower.draft) - 1, follower.behind - 1)
-        if cached > 0:
-            self._cache.commit(lease, lease.computed + cached)
-        elif follower.draft and not follower.behind:  # the step that it drafted for gave no token
+        if lease.torn or not follower.behind:  # it was interrupted, or the step after it gave no token
             self._cache.release(lease)
+        elif cached > 0 and not lease.states:
+            self._cache.commit(lease, lease.computed + cached)
         follower.draft, follower.probabilities, follower.chances = [], [], []
         return follower
 
@@ -90,12 +92,13 @@ class Drafter:
         """Takes what the cache has, and reads up to `most` more, short of the last. Returns how many."""
         lease, last = follower.lease, len(follower.lease.tokens) - 1
         match = self._cache.match(lease, last)
-        if match.length > lease.computed:
+        if match.length > lease.computed or not lease.computed:
             self._cache.release(lease)
             self._cache.resume(lease, self._cache.match(lease, last))
         start, end = lease.computed, self._reserve(lease, min(last, lease.computed + most))
         if start >= end:
             return 0
+        self._cache.plan_snapshots(lease, end)
         self._run([lease.chunk(start, end)])
         self._cache.commit(lease, end)
         return end - start
@@ -107,7 +110,10 @@ class Drafter:
             lease = follower.lease
             end = len(lease.tokens) + len(follower.draft)
             start = end - 1 if follower.draft else lease.computed
-            if self._reserve(lease, end) == end:
+            if self._reserve(lease, end) == end and (
+                not follower.draft or self._cache.reserve_scratch(lease)
+            ):
+                self._cache.plan_snapshots(lease, len(lease.tokens))
                 readouts = [Readout(end - 1, top_logprobs=0)]
                 chunks[follower] = lease.chunk(start, end, readouts, follower.sampler, follower.draft)
         if not chunks:
@@ -120,12 +126,12 @@ class Drafter:
 
         extended = []
         for follower, (reading,) in zip(chunks, results, strict=True):
+            self._cache.commit(follower.lease, len(follower.lease.tokens))
             if (
                 reading.token is not None
                 and reading.logprob is not None
                 and reading.token < self._token_count
             ):
-                self._cache.commit(follower.lease, len(follower.lease.tokens))
                 probability = math.exp(reading.logprob)
                 reached = follower.chances[-1] if follower.chances else 1
                 follower.draft.append(reading.token)

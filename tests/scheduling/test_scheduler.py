@@ -1,122 +1,38 @@
-"""The scheduler against a make-believe KV cache, whose cells hold the prefix that they were computed from."""
+"""The scheduler against a make-believe cache."""
 
-import itertools
 import random
-from array import array
 from collections import Counter
 
 import pytest
 
-from cism_core.cache.manager import CacheManager
-from cism_core.scheduling.dealing import Limits
-from cism_core.scheduling.pacing import Pacer
-from cism_core.scheduling.scheduler import Scheduler
-from cism_core.scheduling.sequence import SequenceState
-from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK
-
-
-class Counting(SequenceState):
-    """Ends once it has grown by `wanted` tokens."""
-
-    def __init__(self, tokens, wanted, priority, salt):
-        super().__init__(array("i", tokens), priority, salt)
-        self.limit = len(self.tokens) + wanted
-        self.preempted = []  # at what times
-
-    def cells(self, end):
-        return list(itertools.accumulate(self.tokens[:end], lambda *pair: hash(pair), initial=self.salt))[1:]
-
-    def address(self, group, position):
-        block = self.lease.block_tables[group][position // BLOCK_SIZE]
-        assert block != NO_BLOCK
-        return block, position % BLOCK_SIZE
-
-
-class World:
-    def __init__(self, blocks=1000, seconds_per_token=1e-6, windows=(None,), **limits):
-        self.limits = Limits(
-            **{"max_batch": 8, "max_batch_tokens": 1024, "prefill_chunk_tokens": 512} | limits
-        )
-        self.cache = cache = CacheManager(blocks, windows, self.limits.step_tokens)
-        self.pool, self.windows = cache.pool, windows
-        self.scheduler = Scheduler(cache, self.limits, Pacer(seconds_per_token, crossover=1000))
-        self.now, self.kv, self.ended, self.tokens_computed = 0.0, {}, [], 0
-
-    def add(self, tokens, wanted=1, priority=1, salt=b""):
-        sequence = Counting(tokens, wanted, priority, salt)
-        self.scheduler.add(sequence, self.now)
-        return sequence
-
-    def end(self, sequence, reason, keep=True):
-        self.scheduler.remove(sequence, keep=keep)
-        self.ended.append((sequence, reason))
-
-    def step(self, shared=False):
-        self.now += 1
-        slots, preempted = self.scheduler.plan(self.now, shared=shared)
-        for sequence in preempted:
-            sequence.preempted.append(self.now)
-        assert len(slots) <= self.limits.max_batch
-        assert sum(slot.end - slot.start + slot.room for slot in slots) <= self.limits.max_batch_tokens
-        assert all(0 < slot.end - slot.start <= self.limits.prefill_chunk_tokens for slot in slots)
-        holders = Counter(block for sequence in self.scheduler.running for block in sequence.lease.blocks())
-        for slot in slots:
-            for table in slot.sequence.lease.block_tables:
-                assert all(holders[block] == 1 for block in table[slot.start // BLOCK_SIZE :])
-        for slot in slots:
-            self._compute(slot)
-        self.check_blocks()
-        return slots
-
-    def _compute(self, slot):
-        sequence, end = slot.sequence, slot.end
-        if end == len(sequence.tokens):  # the first half of the draft is right, and the rest leaves rubbish
-            end += min(slot.room // 2, sequence.limit - end - 1)
-            sequence.tokens.extend(range(len(sequence.tokens), end + 1))
-        cells = sequence.cells(end)
-        for group, window in enumerate(self.windows):
-            for position in range(max(0, slot.start + 1 - window) if window else 0, slot.start):
-                assert self.kv[sequence.address(group, position)] == (group, cells[position])
-            for position in range(slot.start, slot.end + slot.room):
-                cell = (group, cells[position]) if position < end else None
-                self.kv[sequence.address(group, position)] = cell
-        self.tokens_computed += end - slot.start
-        self.scheduler.advance(sequence, end)
-        sequence.reusable = len(sequence.tokens) - 1
-        if len(sequence.tokens) == sequence.limit:
-            self.end(sequence, "done")
-
-    def check_blocks(self):
-        held = {block for sequence in self.scheduler.running for block in sequence.lease.blocks()}
-        assert self.pool.used == len(held)
-        assert self.pool.used + self.pool.available == self.pool.size
-        assert not any(sequence.lease.block_tables for sequence in self.scheduler.waiting)
-        for lease in (sequence.lease for sequence in self.scheduler.running):
-            for window, table in zip(self.windows, lease.block_tables, strict=True):
-                passed = max(0, lease.computed + 1 - window) // BLOCK_SIZE if window else 0
-                assert passed - 1 <= table.count(NO_BLOCK) <= passed
-        occupancy = self.cache.occupancy()
-        assert bool(held) <= occupancy.used <= occupancy.total - occupancy.cached
-
-    def drain(self):
-        while self.scheduler.running or self.scheduler.waiting:
-            assert self.step(), "a step made no progress"
-        return [sequence for sequence, _ in self.ended]
-
-
-def prompt(length, first=0):
-    return range(first, first + length)
+from cism_core.spec.chunks import BLOCK_SIZE
+from tests.scheduling.world import World, prompt
 
 
 @pytest.mark.parametrize(
-    ("windows", "seeds"), [((None,), 60), ((20,), 25), ((None, 17, 17), 25), ((1, None, 33), 25)], ids=str
+    ("windows", "state_blocks", "seeds"),
+    [
+        ((None,), 0, 60),
+        ((20,), 0, 25),
+        ((None, 17, 17), 0, 25),
+        ((1, None, 33), 0, 25),
+        ((), 1, 20),
+        ((None,), 1, 12),
+        ((None,), 5, 12),
+        ((None, 17), 7, 18),
+    ],
+    ids=str,
 )
-def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_block(windows, seeds):
+def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_block(
+    windows, state_blocks, seeds
+):
     seen = Counter()
     for seed in range(seeds):
         rng = random.Random(seed)
+        blocks = rng.randint(7, 20 if windows == (None,) else 10)
         world = World(
-            blocks=rng.randint(7, 20 if windows == (None,) else 10),
+            blocks=blocks + state_blocks * rng.randint(1, 4) if state_blocks else blocks,
+            state_blocks=state_blocks,
             windows=windows,
             max_batch=rng.randint(1, 6),
             max_batch_tokens=rng.choice([3, 24, 200]),
@@ -133,10 +49,11 @@ def test_random_traffic_on_a_tiny_pool_ends_every_request_once_and_leaks_no_bloc
                 added[-1].lookahead = rng.choice([0, 4, 16])
             if (live := world.scheduler.running + world.scheduler.waiting) and rng.random() < 0.1:
                 world.end(rng.choice(live), "abort", keep=rng.random() < 0.5)
-            world.step()
+            world.step(mishaps=rng if state_blocks else None)
 
         assert Counter(world.drain()) == Counter(added), seed
         assert sorted(world.pool.allocate() for _ in range(world.pool.size)) == list(range(world.pool.size))
+        assert (world.pool.states_used, world.pool.states_cached) == (0, 0)
         seen.update(reason for _, reason in world.ended)
         seen.update(preempted=sum(len(s.preempted) for s in added), hit=world.scheduler.prefix_hits)
     assert min(seen[event] for event in ("done", "abort", "preempted", "hit")) > 50
