@@ -91,7 +91,7 @@ def multiply_figures(results: list[Result], token_products: int, rate: float) ->
 def memory_figures(server: Server, info: EngineInfo, has_drafter: bool) -> list[Figure]:
     peak, weight_mb = server.megabytes("VmHWM"), info.weight_mb
     (stats,) = server.call("/v1/stats")["models"].values()
-    kv_mb = (stats["blocks_used"] + stats["blocks_cached"]) * info.block_size * info.kv_bytes_per_token / MB
+    kv_mb = (stats["blocks_used"] + stats["blocks_cached"]) / info.num_blocks * info.cache_bytes / MB
     rest = peak - weight_mb - kv_mb
     return [
         Figure("peak memory while serving", peak, "MB"),

@@ -192,12 +192,14 @@ async def _load_named(service: Service, models: dict[str, str]) -> None:
 
 def _describe(model: ServedModel) -> None:
     info = model.engine.info
-    kv_tokens = info.num_blocks * info.block_size
+    room = [f"{info.num_blocks * info.block_size:,} tokens"] if info.kv_bytes_per_token else []
+    if info.state_bytes:
+        room.append(f"up to {info.cache_bytes // info.state_bytes:,} states")
     log.info(
         f"Loaded {model.name}: precision {info.precision} ({info.weight_mb:,.0f} MB, "
         f"{info.act_precision} activations, {info.kv_precision} KV), kernel {info.kernel}, "
         f"threads {info.threads}, context {info.context_length:,} tokens, "
-        f"KV capacity {kv_tokens:,} tokens ({kv_tokens * info.kv_bytes_per_token / 2**20:,.0f} MB)"
+        f"KV capacity {' or '.join(room)} ({info.cache_bytes / 2**20:,.0f} MB)"
     )
     if info.draft_model:
         log.info("%s drafts for it", info.draft_model)

@@ -35,6 +35,7 @@ class KvCost(msgspec.Struct):
     bytes_per_token: int
     bytes_at_prompt: int
     bytes_at_full_context: int
+    state_bytes: int = 0  # what a recurrent model takes beside those, at any length
 
 
 class Tokenized(msgspec.Struct):
@@ -95,7 +96,9 @@ def _tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
         raise ApiError("invalid_parameter", "Give either `text` or `messages`.", "text")
     count, context, size = len(tokens), engine.context_length, engine.info.kv_bytes_per_token
     fits = count < context if job.model.can_do("completion") else count <= context
-    return Tokenized(tokens, count, context, fits, KvCost(size, size * count, size * context))
+    return Tokenized(
+        tokens, count, context, fits, KvCost(size, size * count, size * context, engine.info.state_bytes)
+    )
 
 
 @routes.post("/v1/detokenize")
