@@ -1,7 +1,8 @@
 """A model's packed weights: one block of memory, filled from a checkpoint a few rows at a time."""
 
+import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from io import BufferedIOBase
 
@@ -65,11 +66,28 @@ class Weights:
 
     def read(self, file: BufferedIOBase, threads: int) -> str | None:
         """Fills the memory from the rest of a file, and gives its checksum; None if the file is short."""
-        return self.checksum(threads) if file.readinto(self.memory.data) == self.memory.size else None
+        start = file.tell()
+        if os.fstat(file.fileno()).st_size - start < self.memory.size:
+            return None
+
+        def read_piece(offset: int, piece: memoryview) -> None:
+            while piece and (count := os.preadv(file.fileno(), [piece], start + offset)):
+                piece, offset = piece[count:], offset + count
+
+        return self._sum_pieces(threads, read_piece)
 
     def checksum(self, threads: int) -> str:
         """A CRC for each 8 MiB, in hex. It guards against damage, not forgery."""
-        starts = range(0, self.memory.size, _CHECKSUM_BYTES)
+        return self._sum_pieces(threads, lambda offset, piece: None)
+
+    def _sum_pieces(self, threads: int, fill: Callable[[int, memoryview], None]) -> str:
+        """The threads share the page faults and the copying too, which take longer than the sums."""
+
+        def sum_piece(offset: int) -> int:
+            piece = self.memory[offset : offset + _CHECKSUM_BYTES].data
+            fill(offset, piece)
+            return zlib.crc32(piece)
+
         with ThreadPoolExecutor(threads) as pool:
-            sums = pool.map(zlib.crc32, (self.memory[at : at + _CHECKSUM_BYTES].data for at in starts))
+            sums = pool.map(sum_piece, range(0, self.memory.size, _CHECKSUM_BYTES))
         return "".join(f"{value:08x}" for value in sums)
