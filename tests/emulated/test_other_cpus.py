@@ -38,7 +38,7 @@ def digests(*command):
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     portable = digests(build(tmp_path_factory.mktemp("native"), "gcc", *QUICK))["portable"]
-    assert len(set(portable.values())) == 9
+    assert len(set(portable.values())) == 10
     return portable
 
 

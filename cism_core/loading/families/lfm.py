@@ -104,12 +104,22 @@ def _lfm3_kinds(config: Config) -> list[str]:
     return layer_kinds(config, default, cycle)
 
 
+def _as_trained(section: dict[str, Any]) -> dict[str, Any]:
+    """LFM3's first configs call its proportional rope "default", and transformers then drops the factor."""
+    is_partial = "partial_rotary_factor" in section
+    return (
+        section | {"rope_type": "proportional"}
+        if is_partial and section.get("rope_type") == "default"
+        else section
+    )
+
+
 def _lfm3_layers(config: Config) -> list[Positioning]:
     sections = convert(config.rope_parameters or _LFM3_ROPES, dict[str, dict[str, Any]], "rope_parameters")
     kinds = _lfm3_kinds(config)
     if missing := set(kinds) - sections.keys() - {"conv"}:
         raise ModelError(f"rope_parameters in config.json has no section for {min(missing)}")
-    ropes = {kind: build_rope(config, sections[kind]) for kind in set(kinds) - {"conv"}}
+    ropes = {kind: build_rope(config, _as_trained(sections[kind])) for kind in set(kinds) - {"conv"}}
     windows = {"sliding_attention": config.sliding_window}
     return [Positioning(ropes.get(kind), windows.get(kind)) for kind in kinds]
 
