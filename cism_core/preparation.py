@@ -59,10 +59,11 @@ class Preparer:
         """A request that continues the prompt or, with `max_tokens` 0, only reads it."""
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
-        eos_ids = self._checkpoint.eos_ids
+        eos_ids, min_indent = self._checkpoint.eos_ids, 0
         if isinstance(prompt, Infill):
             assert self._infill_format
             ids, truncated = self._infill_ids(self._infill_format, prompt, params, cancel)
+            min_indent = prompt.min_indent
             if not grammar:  # which decides by itself where the text ends
                 eos_ids |= self._infill_format.end_ids
         else:
@@ -84,7 +85,8 @@ class Preparer:
             starts_text = chat is not None and not chat.continued and params.structure is None
             marks = chat.marks if chat else ()
             new_decoder = partial(Decoder, self._checkpoint.tokenizer, ids, starts_text, marks)
-            new_transcript = partial(_transcript, params, StopStrings(params.stop), new_decoder, eos_ids)
+            stops = StopStrings(params.stop)
+            new_transcript = partial(_transcript, params, stops, new_decoder, eos_ids, min_indent)
             new_constraint = partial(Constraint, grammar, budget or GrammarBudget()) if grammar else None
             goal = Goal(ids, params, new_transcript, new_constraint, self._thinking_budgets(params, chat))
             samplers = self._samplers(params, len(ids))
@@ -217,9 +219,13 @@ class Preparer:
 
 
 def _transcript(
-    params: SamplingParams, stops: StopStrings, new_decoder: Callable[[], Decoder], eos_ids: frozenset[int]
+    params: SamplingParams,
+    stops: StopStrings,
+    new_decoder: Callable[[], Decoder],
+    eos_ids: frozenset[int],
+    min_indent: int,
 ) -> Transcript:
-    return Transcript(params, new_decoder(), StopScanner(stops), eos_ids)
+    return Transcript(params, new_decoder(), StopScanner(stops), eos_ids, min_indent)
 
 
 def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:

@@ -73,6 +73,7 @@ class Infill(msgspec.Struct, frozen=True):
     prefix: str
     suffix: str = ""
     files: Sequence[SourceFile] = ()  # truncating drops the earliest of them first
+    min_indent: int = 0  # the middle ends before a later line that has fewer spaces and tabs than this
 
 
 class NamedTool(msgspec.Struct, frozen=True):

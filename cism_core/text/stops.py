@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces, in time linear in the text."""
+"""Finds stop strings, and the end of an indented block, in text that arrives in pieces, in linear time."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -47,3 +47,26 @@ class StopScanner:
         """The text held back, once no more will come."""
         held, self._held = self._held, ""
         return held
+
+
+class IndentScanner:
+    """Watches one text for a line, after its first, that is indented too little. Blank lines do not count."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._indent: int | None = None  # of the line so far, while it is blank
+
+    def find(self, text: str) -> int | None:
+        """Where in this next piece such a line's first word starts, if one does."""
+        for index, character in enumerate(text):
+            if character == "\n":
+                self._indent = 0
+            elif self._indent is None or character == "\r":
+                continue
+            elif character in " \t":
+                self._indent += 1
+            elif self._indent < self._least:
+                return index
+            else:
+                self._indent = None
+        return None

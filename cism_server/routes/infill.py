@@ -36,13 +36,14 @@ class ExtraFile(msgspec.Struct):
 class InfillRequest(GenerationRequest, kw_only=True):
     """The body of an infill."""
 
-    honoured: ClassVar[frozenset[str]] = frozenset({"n_cmpl", "response_fields", "return_tokens"})
+    honoured: ClassVar[frozenset[str]] = frozenset({"n_cmpl", "n_indent", "response_fields", "return_tokens"})
 
     input_prefix: str
     input_suffix: str | None = None
     input_extra: Annotated[list[ExtraFile], msgspec.Meta(max_length=MAX_EXTRA_FILES)] | None = None
     prompt: str | None = None  # follows the prefix: the current line, up to the cursor
     n_cmpl: int | None = None
+    n_indent: int | None = None
     response_fields: Annotated[list[str], msgspec.Meta(max_length=MAX_RESPONSE_FIELDS)] | None = None
     return_tokens: bool | None = None
 
@@ -58,7 +59,9 @@ class InfillRequest(GenerationRequest, kw_only=True):
         refuse("Use /v1/completions.", prompt_logprobs=self.prompt_logprobs is not None)
         refuse("Use `return_tokens`.", return_token_ids=self.return_token_ids)
         files = [SourceFile(file.text, file.filename or "") for file in self.input_extra or ()]
-        infill = Infill(self.input_prefix + (self.prompt or ""), self.input_suffix or "", files)
+        infill = Infill(
+            self.input_prefix + (self.prompt or ""), self.input_suffix or "", files, self.n_indent or 0
+        )
         return Prompts([infill], self.params(DEFAULT_MAX_TOKENS), translation=self.translation())
 
     def field_names(self) -> dict[str, str]:

@@ -62,9 +62,15 @@ async def test_an_editor_gets_the_fields_that_it_names(client, coder):
         reply["content"]
         == coder.generate(Infill("roses are", " and blue", [SourceFile("red", "a.py")]), 6).text
     )
-    assert [re.findall("`(.+?)`", warning) for warning in reply["cism_warnings"]] == [
-        *(["n_indent"], ["samplers"], ["t_max_predict_ms"])
-    ]
+    assert re.findall("`(.+?)`", str(reply["cism_warnings"])) == ["samplers", "t_max_predict_ms"]
+
+
+@pytest.mark.parametrize(
+    ("indent", "kept"), [(0, "a\n  b\r\n\r\n\tc\nd"), (1, "a\n  b\r\n\r\n\tc\n"), (2, "a\n  b\r\n\r\n\t")]
+)
+async def test_a_middle_ends_with_its_indented_block(client, indent, kept):
+    fields = CODE | {"n_predict": 30, "guided_choice": ["a\n  b\r\n\r\n\tc\nd"], "stop": ["\tX", "\nX"]}
+    assert (await client.post(INFILL, **fields, n_indent=indent))["content"] == kept
 
 
 async def test_other_files_can_be_read_ahead(client):
