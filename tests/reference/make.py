@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 import torch
 from safetensors.numpy import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests import reference, tiny
 from tests.reference import fwkv
@@ -50,7 +50,7 @@ def pick_logprobs(rows):
 
 
 def saved_config(model, folder):
-    model.save_pretrained(folder)
+    AutoConfig.from_pretrained(model.name_or_path).save_pretrained(folder)  # with any wrapper that it has
     return json.loads((folder / "config.json").read_text())
 
 

@@ -120,8 +120,9 @@ cdef float *prepare_row(const MemoryCall *call, int token) noexcept nogil:
     """Activates a token's convolution, and finds its steps and decays. Gives its row."""
     cdef const MemoryLayer *layer = call.layer
     cdef float *row = layer.shared.rows + token * layer.shared.stride
-    call.workspace.tiles.activate(layer.activation, row + layer.convolved, NULL, layer.values - layer.convolved)
-    call.workspace.tiles.find_decays(&layer.timing, row + layer.shared.columns[STEP], row + layer.decays)
+    cdef const Tiles *tiles = call.workspace.tiles
+    tiles.activate(layer.activation, row + layer.convolved, NULL, layer.values - layer.convolved)
+    tiles.find_decays(&layer.timing, row + layer.shared.columns[STEP], row + layer.decays)
     return row
 
 
@@ -196,6 +197,7 @@ cdef void finish_mamba2(const RecurrentLayer *shared, const Workspace *workspace
                         float *mixed) noexcept nogil:
     cdef const MemoryLayer *layer = <MemoryLayer *>shared
     cdef float *gated = open_gate(layer, workspace, row)
+    cdef float *normed = row + layer.spare
     cdef int head, first, size = layer.head_size, group = layer.heads // layer.key_heads * size
     cdef float *read
     for head in range(layer.heads):
@@ -204,5 +206,5 @@ cdef void finish_mamba2(const RecurrentLayer *shared, const Workspace *workspace
         multiply_each(read, gated + head * size, size, gated + head * size)
     for head in range(layer.key_heads):
         first = head * group
-        workspace.tiles.normalise(gated + first, group, False, workspace.norm_eps, layer.ones, row + layer.spare)
-        multiply_each(row + layer.spare, layer.norm + first, group, mixed + first)
+        workspace.tiles.normalise(gated + first, group, False, workspace.norm_eps, layer.ones, normed)
+        multiply_each(normed, layer.norm + first, group, mixed + first)
