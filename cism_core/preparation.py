@@ -71,8 +71,7 @@ class Preparer:
         if chat:
             _check_continuation(chat, params)
             warnings = [*chat.warnings, *warnings]
-            if params.structure and chat.thinking == "unprompted":  # a tag there is the structure's own text
-                chat = msgspec.structs.replace(chat, thinking="never")
+            chat = _as_read(chat, params, grammar)
         elif params.thinking_token_budget not in (None, -1):
             warnings = [*warnings, "`thinking_token_budget` was skipped: only a chat's reply has thoughts."]
         if grammar:
@@ -226,6 +225,16 @@ def _transcript(
     min_indent: int,
 ) -> Transcript:
     return Transcript(params, new_decoder(), StopScanner(stops), eos_ids, min_indent)
+
+
+def _as_read(chat: ChatPrompt, params: SamplingParams, grammar: CompiledGrammar | None) -> ChatPrompt:
+    """The prompt, with what the parser must know of the grammar."""
+    changes: dict[str, Any] = {"parameter_kinds": grammar.parameter_kinds} if grammar else {}
+    if params.structure:  # a mark inside it is the structure's own text
+        formats = (msgspec.structs.replace(form, after_text=False) for form in chat.tool_formats)
+        changes["tool_formats"] = tuple(formats)
+        changes["thinking"] = "never" if chat.thinking == "unprompted" else chat.thinking
+    return msgspec.structs.replace(chat, **changes)
 
 
 def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:

@@ -79,6 +79,8 @@ class Compiler:
             self._vocabularies = {}
 
     def _vocabulary(self, marks: tuple[str, ...]) -> Vocabulary:
+        tokenizer = self._checkpoint.tokenizer
+        marks = tuple(mark for mark in marks if tokenizer.added_ids.get(mark) in tokenizer.special_ids)
         with self._lock:
             if marks not in self._vocabularies:
                 self._vocabularies[marks] = Vocabulary(self._checkpoint, marks)

@@ -42,6 +42,7 @@ class CompiledGrammar:
         self.param = param
         self.is_json = is_json
         self.warnings = proof.warnings
+        self.parameter_kinds = proof.parameter_kinds
         self.forces = proof.forces
         self.worked_seconds = 0.0  # of CPU time, which its users add
         self._vocabulary = vocabulary

@@ -25,7 +25,7 @@ def limit_digits(mask: Mask, recent: list[int], tokenizer: LLTokenizer) -> Mask:
     tail = tokenizer.decode_bytes(recent)[-MAX_DIGITS:]
     if len(tail) < MAX_DIGITS or not tail.isdigit():
         return mask
-    quote, *endings = (tokenizer.greedy_tokenize(character)[0] for character in '",]}')
+    quote, *endings = (tokenizer.greedy_tokenize(character)[0] for character in '",]})\n')
     if allows(mask, quote) or not any(allows(mask, token) for token in (*endings, *tokenizer.eos_tokens)):
         return mask  # it is in a string or free text, or the schema wants more digits
     return mask & ~read_mask(LLMatcher(tokenizer, "start: /[0-9](?s:.*)/"))

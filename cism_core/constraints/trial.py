@@ -19,6 +19,7 @@ import msgspec
 from cism_core.api.errors import RequestError
 from cism_core.constraints.scout import FIRST_CONTROL, Scout, byte_tokenizer, new_matcher, without_forcing
 from cism_core.text.grammars import ReplyShape, write_grammar
+from cism_core.text.schemas.parameters import ParameterKinds
 from cism_core.text.schemas.source import one_line
 
 PID_BYTES = 4
@@ -57,6 +58,7 @@ class Proof(msgspec.Struct, frozen=True, tag=True):
     warnings: tuple[str, ...]
     forces: bool  # whether a scout can follow it, and finds its opening short
     memory_bytes: int
+    parameter_kinds: dict[str, ParameterKinds] = {}
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -120,7 +122,9 @@ def _judge(trial: GrammarTrial) -> Verdict:
     short = scout.find_choice()
     if scout.matcher.is_error():
         return Refusal(f"The grammar cannot be enforced: {explain(scout.matcher.get_error())}", shape.param)
-    return Proof(written.source, written.warnings, scoutable and short, _peak_bytes() - idle)
+    return Proof(
+        written.source, written.warnings, scoutable and short, _peak_bytes() - idle, written.parameter_kinds
+    )
 
 
 def _half_a_stack() -> int:

@@ -12,8 +12,6 @@ from cism_core.api.options import Capability
 from cism_core.text.formats import (
     CALL_CLOSE,
     CALL_OPEN,
-    FENCED,
-    PYTHON_TAG,
     THINK_CLOSE,
     THINK_OPEN,
     THINK_TAGS,
@@ -25,6 +23,7 @@ from cism_core.text.instructions import fit_instructions
 from cism_core.text.jinja import Template
 from cism_core.text.markers import BREAK, Markers
 from cism_core.text.messages import RAW_ARGUMENTS, normalise_message
+from cism_core.text.schemas.parameters import ParameterKinds
 from cism_core.text.thoughts import ThoughtSupport
 from cism_core.text.tokenizer import Tokenizer
 from cism_core.text.tool_prompt import (
@@ -50,11 +49,13 @@ class ChatPrompt(msgspec.Struct, frozen=True):
     continued: str = ""  # the text of the final message, if the reply goes on from it
     warnings: tuple[str, ...] = ()  # what was relaxed or skipped to render it
     thought_marks: ThoughtMarks = THINK_TAGS
+    parameter_kinds: dict[str, ParameterKinds] = {}  # by tool, as the reply's grammar has them
 
     @property
     def marks(self) -> tuple[str, ...]:
         """The tokens that the reply's parser reads, which its text shows even if they are special."""
-        return () if self.thinking == "never" else self.thought_marks.tokens
+        of_calls = tuple(token for form in self.tool_formats for token in form.tokens)
+        return of_calls if self.thinking == "never" else of_calls + self.thought_marks.tokens
 
 
 class ChatTemplate:
@@ -74,13 +75,10 @@ class ChatTemplate:
         # the system and the assistant, who may quote them, and not for users and tools.
         special = {text for text, token in tokenizer.added_ids.items() if token in tokenizer.special_ids}
         reply_tags = {CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE, *self._thoughts.marks.tokens}
-        tags = {*_TAG.findall(source), *reply_tags, RESULT_OPEN, RESULT_CLOSE} & tokenizer.added_ids.keys()
+        self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}, None), special)
+        tags = {*_TAG.findall(source), *reply_tags, *self._tools.format.tokens, RESULT_OPEN, RESULT_CLOSE}
         self._own_markers = Markers(special - reply_tags)
-        self._all_markers = Markers(special | tags)
-        self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}, None))
-        self._tool_format = self._tools.format
-        if PYTHON_TAG in special and PYTHON_TAG in self._tool_format.leads:
-            self._tool_format = msgspec.structs.replace(self._tool_format, special_lead=PYTHON_TAG)
+        self._all_markers = Markers(special | (tags & tokenizer.added_ids.keys()))
 
     def render(
         self,
@@ -109,13 +107,13 @@ class ChatTemplate:
         }
         continues = bool(settings.pop("continue_final_message", False))
         if continues:
-            _check_continuable(conversation[-1], settings)
+            _check_continuable(conversation[-1], settings, self._tools.format)
             settings["add_generation_prompt"] = False
 
         def write(turns: list[PlainMessage], **changes: Any) -> str:
             return self._text(*self._tools.adapt(turns, offered), settings | changes, cancel)
 
-        conversation = fit_instructions(conversation, write, self._tools.has_system, warnings)
+        conversation = fit_instructions(conversation, write, self._tools.shows_system(conversation), warnings)
         text = _up_to_last_word(conversation, write) if continues else write(conversation)
         if settings.get("add_generation_prompt", True):
             text = self._thoughts.switched(text, settings, warnings)
@@ -127,7 +125,7 @@ class ChatTemplate:
         continued = conversation[-1]["content"].replace(BREAK, "") if continues else ""
         return ChatPrompt(
             token_ids=self._tokenizer.encode_marked(text, cancel=cancel),
-            tool_formats=(self._tool_format, FENCED) if tools else (),
+            tool_formats=self._tools.reply_formats if tools else (),
             tool_names=tuple(tool["function"]["name"] for tool in tools),
             thinking=self._thoughts.state(text, continued),
             continued=continued,
@@ -186,14 +184,16 @@ def gather_variables(
     return {**(variables or {}), **{name: value for name, value in named.items() if value is not None}}
 
 
-def _ends_inside(text: str, opening: str, closing: str) -> bool:
-    return text.rfind(opening) > text.rfind(closing)
+def _begins_call(text: str, form: ToolFormat) -> bool:
+    if form.after_text and form.marks[0] != CALL_OPEN and form.marks[0] in text:
+        return True
+    return text.rfind(CALL_OPEN) > text.rfind(CALL_CLOSE)
 
 
-def _check_continuable(final: PlainMessage, variables: Mapping[str, Any]) -> None:
+def _check_continuable(final: PlainMessage, variables: Mapping[str, Any], form: ToolFormat) -> None:
     if variables.get("add_generation_prompt"):
         problem = "it contradicts add_generation_prompt, which starts a new one"
-    elif final.get("tool_calls") or _ends_inside(final["content"], CALL_OPEN, CALL_CLOSE):
+    elif final.get("tool_calls") or _begins_call(final["content"], form):
         problem = "it holds a tool call. Use tool_choice to get one"
     else:
         return

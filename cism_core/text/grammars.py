@@ -5,7 +5,7 @@ Tags are matched as text, as the reply's parser matches them, whether or not the
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -14,7 +14,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cism_core.api.errors import ParameterError, SchemaError
 from cism_core.api.params import MAX_SCHEMA_BYTES, Choice, JsonSchema, Regex, Structure
-from cism_core.text.formats import THINK_TAGS, Thinking, ThoughtMarks, ToolFormat
+from cism_core.text.formats import CALL_ID, THINK_TAGS, Thinking, ThoughtMarks, ToolFormat
+from cism_core.text.schemas.parameters import ParameterKinds
 from cism_core.text.schemas.source import one_line, schema_text
 from cism_core.text.schemas.translation import arguments_grammar, document_grammar
 from cism_core.text.tool_use import ToolUse
@@ -23,7 +24,7 @@ MAX_WARNINGS = 20
 
 _ANYTHING = "/(?s:.*)/"
 _SPACES = r"[\s\x1c-\x1f]*"  # all that Python calls whitespace
-_JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[:,] |.')
+_JSON_LEXEME = re.compile(rf'{CALL_ID}|"(?:[^"\\]|\\.)*"|[:,] |.', re.DOTALL)
 
 
 class Document(msgspec.Struct, frozen=True):
@@ -56,6 +57,7 @@ class WrittenGrammar(msgspec.Struct, frozen=True):
 
     source: str
     warnings: tuple[str, ...]
+    parameter_kinds: dict[str, ParameterKinds]  # by tool
 
 
 def document_for(structure: Structure) -> Document:
@@ -76,6 +78,7 @@ def write_grammar(shape: ReplyShape) -> WrittenGrammar:
     """The grammars of a reply. The first is the whole, and refers to the others by @name."""
     parts: dict[str, str] = {}
     warnings: list[str] = []
+    kinds: dict[str, ParameterKinds] = {}
     rules: list[str] = []
     bodies: list[str] = []
     tools = shape.tools
@@ -85,10 +88,12 @@ def write_grammar(shape: ReplyShape) -> WrittenGrammar:
         if not (tools and tools.required):
             bodies.append("@document")
     if tools:
-        for number, tool in enumerate(tools.signatures):
-            parts[f"tool{number}"], relaxed = arguments_grammar(tool.name, tool.parameters, tool.strict)
-            warnings += relaxed
         own = shape.formats[0]
+        for number, tool in enumerate(tools.signatures):
+            parts[f"tool{number}"], relaxed, kinds[tool.name] = arguments_grammar(
+                tool.name, tool.parameters, tool.strict, own.notation
+            )
+            warnings += relaxed
         if is_free:
             rules.append(f"TEXT: {_ANYTHING}")
             bodies.append("TEXT")
@@ -119,7 +124,7 @@ def write_grammar(shape: ReplyShape) -> WrittenGrammar:
         warnings[MAX_WARNINGS - 1 :] = [
             f"{len(warnings) - MAX_WARNINGS + 1} more parts of schemas were relaxed."
         ]
-    return WrittenGrammar(json.dumps({"grammars": [{"lark_grammar": reply}, *named]}), tuple(warnings))
+    return WrittenGrammar(json.dumps({"grammars": [{"lark_grammar": reply}, *named]}), tuple(warnings), kinds)
 
 
 def _document_part(document: Document) -> tuple[str, list[str]]:
@@ -140,18 +145,18 @@ def _document_part(document: Document) -> tuple[str, list[str]]:
 def _call_rules(
     name: str, form: ToolFormat, tools: ToolUse, before_name: Iterable[str], after_name: Iterable[str]
 ) -> list[str]:
-    """NAME_call is a call without its opening, and NAME_more is the calls that may follow one."""
+    """NAME_call is a call without its opening, and NAME_more is all that follows the first."""
     calls = " | ".join(
-        f"{_literal(_literal(tool.name))} {name}_key @tool{number}"
+        f"{_literal(form.spelled(tool.name))} {name}_key @tool{number}"
         for number, tool in enumerate(tools.signatures)
     )
-    more = ""
-    if tools.parallel and form.separator is not None:
-        more = f"({_literal(form.separator + form.opening)} {name}_call)*"
+    more = [_literal(form.after_calls)] if form.after_calls else []
+    if tools.parallel and form.separators:
+        more.insert(0, f"({_one_of(form.separators)} {name}_call)*")
     return [
-        f"{name}_call: ({_json_pieces(before_name)}) ({calls}) {_literal('}' + form.closing)}",
+        f"{name}_call: ({_json_pieces(before_name)}) ({calls}) {_one_of(form.after_arguments)}",
         f"{name}_key: {_json_pieces(after_name)}",
-        f"{name}_more: {more}",
+        f"{name}_more: {' '.join(more)}",
     ]
 
 
@@ -159,24 +164,31 @@ def _unprompted_call_rules(name: str, form: ToolFormat, tools: ToolUse) -> list[
     """NAME is a reply that starts as free text, and is held to a schema once a call has opened."""
     rules = _call_rules(name, form, tools, form.before_name, form.after_name)
     if form.after_text:
-        tag = form.opening.rstrip()
-        rules.append(f"{name}_tag[lazy]: {_ANYTHING} {_literal(tag)}")
-        first = f"{name}_tag {_literal(form.opening[len(tag) :])} {name}_call"
+        rules.append(f"{name}_tag[lazy]: {_ANYTHING} {_one_of(form.marks)}")
+        first = f"{name}_tag {_literal(form.after_mark)} {name}_call"
     else:
         before, after = f"{name.upper()}_BEFORE", f"{name.upper()}_AFTER"
         rules += [f"{before}: {_spaced(form.starts())}", f"{after}: {_spaced(form.after_name)}"]
         for number, tool in enumerate(tools.signatures):
-            rules.append(f"{name}_head{number}[lazy]: {before} {_spaced([_literal(tool.name)])} {after}")
+            rules.append(f"{name}_head{number}[lazy]: {before} {_spaced([form.spelled(tool.name)])} {after}")
         calls = " | ".join(
             f'{name}_head{number} " "? @tool{number}' for number in range(len(tools.signatures))
         )
-        first = f"({calls}) {_literal('}' + form.closing)}"
+        first = f"({calls}) {_one_of(form.after_arguments)}"
     return [*rules, f"{name}: {first} {name}_more"]
 
 
 def _json_pieces(texts: Iterable[str]) -> str:
     """Any of the texts, cut where JSON is: the lexer never backs up, and would shut out a document."""
-    return " | ".join(" ".join(map(_literal, _JSON_LEXEME.findall(text))) for text in texts)
+    return " | ".join(" ".join(map(_with_id, _JSON_LEXEME.findall(text) or [""])) for text in texts)
+
+
+def _one_of(texts: Sequence[str]) -> str:
+    return _with_id(texts[0]) if len(texts) == 1 else f"({' | '.join(map(_with_id, texts))})"
+
+
+def _with_id(text: str) -> str:
+    return f" /[a-zA-Z0-9]{{{len(CALL_ID)}}}/ ".join(map(_literal, text.split(CALL_ID)))
 
 
 def _spaced(texts: Iterable[str]) -> str:

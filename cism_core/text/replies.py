@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
+from cism_core.text.arguments import ArgumentsReader
 from cism_core.text.chat import ChatPrompt
-from cism_core.text.formats import ToolFormat
+from cism_core.text.formats import CALL_ID, ToolFormat
+from cism_core.text.schemas.parameters import ParameterKinds
 from cism_core.text.stops import StopScanner, StopStrings
 
 
@@ -58,7 +60,9 @@ class _Lookahead:
         for index, character in enumerate(text):
             if character.isspace():
                 continue
-            self._choices = [choice for choice in self._choices if choice[self._matched] == character]
+            self._choices = [
+                choice for choice in self._choices if choice[self._matched] in (character, CALL_ID[0])
+            ]
             self._matched += 1
             if not self._choices:
                 return "".join(self.seen)
@@ -68,26 +72,16 @@ class _Lookahead:
         return None
 
 
-class _ObjectEnd:
-    """Finds the end of a JSON object whose opening brace has been read."""
-
-    def __init__(self) -> None:
-        self._depth = 1
-        self._in_string = self._escaped = False
-
-    def find(self, text: str) -> int | None:
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return index + 1
-        return None
+def _heads(
+    form: ToolFormat, starts: Iterable[str], names: Iterable[str]
+) -> dict[str, tuple[ToolFormat, str]]:
+    """The format and the tool of each text, squeezed, that leads from a start into a call's arguments."""
+    return {
+        start + form.spelled(name) + after + form.notation.opening: (form, name)
+        for start in map(_squeeze, starts)
+        for after in map(_squeeze, form.after_name)
+        for name in names
+    }
 
 
 class ReplyParser:
@@ -101,24 +95,22 @@ class ReplyParser:
         self.in_thoughts = False
         self.call_open = False  # a call has started, and its arguments have not ended
         self.calls_finished = 0
-        self._heads = {
-            f'{start}"{name}"{after}{{': (form, name)
-            for form in prompt.tool_formats
-            for start in map(_squeeze, form.starts())
-            for after in map(_squeeze, form.after_name)
-            for name in prompt.tool_names
-        }
-        self._call_tags = [form.opening.strip() for form in prompt.tool_formats if form.after_text]
+        self._prompt = prompt
+        self._heads: dict[str, tuple[ToolFormat, str]] = {}  # of a first call
+        for form in prompt.tool_formats:
+            self._heads |= _heads(form, form.starts(), prompt.tool_names)
+        self._later_heads: dict[str, tuple[ToolFormat, str]] = {}
+        self._call_tags = [mark for form in prompt.tool_formats if form.after_text for mark in form.marks]
         self._marks = marks = prompt.thought_marks
         self._parts: list[ReplyPart] = []
         self._scanner = StopScanner(StopStrings(self._call_tags))
         self._lookahead = _Lookahead(())
-        self._object = _ObjectEnd()
         self._spaces: list[str] = []  # held, since a tag may follow
         self._after_tag = False  # and only whitespace since
         self._tag = ""  # the one that `_lookahead` started at
         self._ending: list[str] = []  # the mark that closes the answer, and the whitespace since
         self._form: ToolFormat
+        self._reader: ArgumentsReader
         self._tentative: tuple[str, list[str], list[str]] | None = None  # name, its head, what followed
         self._state: Callable[[str], str] = self._content
         if prompt.thinking == "open":
@@ -138,7 +130,7 @@ class ReplyParser:
         """What was held back, once the reply has ended."""
         if self._tentative:
             self._settle(*self._tentative)
-        elif self._state == self._head:
+        elif self._state == self._head and not (self.calls_finished and self._form.after_calls):
             self._emit("".join(self._lookahead.seen))
         self._emit(self._scanner.flush())
         if self._spaces and not self.in_thoughts:
@@ -210,9 +202,14 @@ class ReplyParser:
         if self._lookahead.match == self._marks.answer_opening:
             self._expect(self._heads)
             return rest
-        self._form, name = self._heads[self._lookahead.match]
-        self._object = _ObjectEnd()
-        if self._form.separator is None:  # a call only if nothing follows it
+        head = self._heads.get(self._lookahead.match) or self._later_heads.get(self._lookahead.match)
+        if head is None:  # the list of calls has ended
+            self._state = self._content
+            return rest
+        self._form, name = head
+        kinds = self._prompt.parameter_kinds.get(name, ParameterKinds())
+        self._reader = ArgumentsReader(self._form.notation, kinds)
+        if not self._form.separators:  # a call only if nothing follows it
             self._tentative, self._state = (name, self._lookahead.seen, ["{"]), self._hold
         else:
             self._start_call(name, "{")
@@ -229,19 +226,29 @@ class ReplyParser:
         self.calls_finished += 1
 
     def _arguments(self, text: str) -> str:
-        end = self._object.find(text)
-        self._parts.append(CallArguments(self.calls_finished, text[:end]))
-        if end is None:
+        arguments, rest = self._reader.feed(text)
+        if arguments:
+            self._parts.append(CallArguments(self.calls_finished, arguments))
+        if rest is None:
             return ""
         self._end_call()
-        self._lookahead, self._state = _Lookahead([_squeeze("}" + self._form.closing)]), self._tail
-        return text[end:]
+        if any(self._form.after_arguments):
+            self._lookahead, self._state = _Lookahead(map(_squeeze, self._form.after_arguments)), self._tail
+        else:
+            self._expect_more()
+        return rest
 
     def _tail(self, text: str) -> str:
         rest = self._lookahead.feed(text)
         if rest is not None:
-            self._expect(head for head, (form, _) in self._heads.items() if form is self._form)
+            self._expect_more()
         return rest or ""
+
+    def _expect_more(self) -> None:
+        form = self._form
+        starts = [separator + before for separator in form.separators for before in form.before_name]
+        self._later_heads = _heads(form, starts, self._prompt.tool_names)
+        self._expect(filter(None, [*self._later_heads, form.after_calls]))
 
     def _hold(self, text: str) -> str:
         assert self._tentative
@@ -254,7 +261,7 @@ class ReplyParser:
             end = json.JSONDecoder().raw_decode(body)[1]
         except (ValueError, RecursionError):
             end = 0
-        if end and _squeeze(body[end:]) == _squeeze("}" + self._form.closing):
+        if end and _squeeze(body[end:]) == _squeeze(self._form.after_arguments[0]):
             self._start_call(name, body[:end])
             self._end_call()
         else:

@@ -1,11 +1,25 @@
 """Finds out what a template can do with tools, and does the rest in plain messages."""
 
+import hashlib
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from cism_core.api.errors import PromptError
-from cism_core.text.formats import BARE, CALL_OPEN, TAGGED, ToolFormat
+from cism_core.text.formats import (
+    BARE,
+    CALL_ID,
+    FENCED,
+    OFFERED_FORMATS,
+    PYTHON_TAG,
+    TAGGED,
+    WRITTEN_FORMATS,
+    ToolFormat,
+)
+from cism_core.text.schemas.notations import JSON, Quotes
 
 PlainMessage = dict[str, Any]
 PlainTool = dict[str, Any]
@@ -15,11 +29,20 @@ _INSTRUCTIONS = f"""You can call these functions, each described in JSON:
 %s
 
 To call one, write this and wait for its result:
-{TAGGED.opening}{TAGGED.head("the function's name")}{{"a parameter": "its value"}}}}{TAGGED.closing}
+{TAGGED.opening}{TAGGED.head("the function's name")}{{"a parameter": "its value"}}{TAGGED.after_arguments[0]}
 
 If no function is needed, or you have the results, answer in plain words."""
 
-_PROBE, _CALLED = "probe_name", "probe_call"
+_ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}
+_ID = re.compile(f"[a-zA-Z0-9]{{{len(CALL_ID)}}}")
+
+_PROBE, _CALLED, _RESULT, _PROBE_ID, _BACKSLASHED = (
+    "probe_name",
+    "probe_call",
+    "probe_result",
+    "probe0001",
+    "a\\b",
+)
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -28,38 +51,72 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
-_PROBE_CALL = {"id": "probe0001", "type": "function", "function": {"name": _CALLED, "arguments": {}}}
+_PROBE_CALL = {
+    "id": _PROBE_ID,
+    "type": "function",
+    "function": {"name": _CALLED, "arguments": {"a": _BACKSLASHED}},
+}
+_SYSTEM = {"role": "system", "content": "probe_system"}
 QUESTION = {"role": "user", "content": "A question."}
-_EXCHANGE = [
-    QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
-    {"role": "tool", "content": "probe_result", "tool_call_id": _PROBE_CALL["id"]},
-]
+_CALLING: PlainMessage = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
+_ANSWER = {"role": "tool", "content": _RESULT, "tool_call_id": _PROBE_ID}
 
 
 class ToolSupport:
     """What a template does with tools, judged by what it renders. An unknown format counts as none."""
 
-    def __init__(self, render: Callable[[list[PlainMessage], Sequence[PlainTool]], str]) -> None:
-        def probe(messages: list[Any], tools: Sequence[PlainTool] = ()) -> str:
+    def __init__(
+        self, render: Callable[[list[PlainMessage], Sequence[PlainTool]], str], special: Collection[str]
+    ) -> None:
+        """`special` are the tokenizer's special tokens."""
+
+        def probe(*messages: PlainMessage, tools: Sequence[PlainTool] = (_PROBE_TOOL,)) -> str:
             try:
-                return render(messages, tools)
+                return render(list(messages), tools)
             except PromptError:
                 return ""
 
-        offer, history = probe([QUESTION], [_PROBE_TOOL]), probe(_EXCHANGE, [_PROBE_TOOL])
-        tagged = CALL_OPEN in offer and '"arguments"' in offer
-        bare = not tagged and BARE.head(_CALLED) in history
-        self.format: ToolFormat = BARE if bare else TAGGED
-        self._offers_tools = _PROBE in offer and (tagged or bare)
+        offer, history = probe(QUESTION), probe(QUESTION, _CALLING, _ANSWER)
+        known = _format_of(offer, history)
+        self.format = known or TAGGED
+        self._one_call_a_message = known is BARE  # as Llama 3's template demands
+        if known is BARE and PYTHON_TAG in special:
+            self.format = msgspec.structs.replace(BARE, special_lead=PYTHON_TAG)
+        # Both would need a grammar of the arguments, so a fenced call goes only with JSON.
+        self.reply_formats = (self.format, FENCED) if self.format.notation == JSON else (self.format,)
+
+        self._offers_tools = known is not None
         self._writes_calls = self._offers_tools and _CALLED in history
-        self._writes_results = self._offers_tools and "probe_result" in history
-        self.has_system = _PROBE in probe([{"role": "system", "content": _PROBE}, QUESTION])
+        self._writes_results = self._offers_tools and _RESULT in history
+        self._has_system = _SYSTEM["content"] in probe(_SYSTEM, QUESTION, tools=())
+
+        # What some templates get wrong or refuse.
+        self._drops_system_after_results = self._writes_results and _SYSTEM["content"] not in probe(
+            _SYSTEM, QUESTION, _CALLING, _ANSWER
+        )
+        self._refuses_user_after_results = self._writes_results and not probe(
+            QUESTION, _CALLING, _ANSWER, QUESTION
+        )
+        worded = probe(QUESTION, _CALLING | {"content": "probe_words"}, _ANSWER)
+        self._puts_words_after_results = 0 <= worded.find(_RESULT) < worded.find("probe_words")
+        self._unescaped_quotes = [
+            quotes
+            for quotes in self.format.notation.quotes
+            if quotes.escapes and quotes.opening + _BACKSLASHED + quotes.closing in history
+        ]
+
+    def shows_system(self, messages: list[PlainMessage]) -> bool:
+        """Whether the template would show a system message at the start of these."""
+        return self._has_system and not (self._drops_system_after_results and messages[-1]["role"] == "tool")
 
     def adapt(
         self, messages: list[PlainMessage], tools: Sequence[PlainTool]
     ) -> tuple[list[PlainMessage], Sequence[PlainTool]]:
         """The messages and tools to give to the template."""
+        if self.format.needs_ids:
+            messages = _with_ids(messages)
+        if self._refuses_user_after_results:
+            messages = _acknowledged(messages)
         messages = [part for message in messages for part in self._calls(message)]
         if not self._writes_results:
             messages = _results_as_user_turns(messages)
@@ -69,21 +126,98 @@ class ToolSupport:
         instructions, first = _INSTRUCTIONS % listing, messages[0]
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{instructions}"}, *messages[1:]], ()
-        if self.has_system:
+        if self._has_system:
             return [{"role": "system", "content": instructions}, *messages], ()
         return [first | {"content": f"{instructions}\n\n{first['content']}"}, *messages[1:]], ()
 
     def _calls(self, message: PlainMessage) -> list[PlainMessage]:
-        calls = message.get("tool_calls")
+        calls, words = message.get("tool_calls"), message["content"]
         if not calls:
             return [message]
-        if self._writes_calls:  # Llama 3's template takes one call a message
-            return [message | {"tool_calls": [call]} for call in calls] if self.format is BARE else [message]
-        lines = [message["content"]] if message["content"] else []
-        for call in calls:
-            name, arguments = call["function"]["name"], _json(call["function"]["arguments"])
-            lines.append(f"{self.format.opening}{self.format.head(name)}{arguments}}}{self.format.closing}")
-        return [{"role": message["role"], "content": "\n".join(lines)}]
+        if not self._writes_calls:
+            written = _written(self.format, [call["function"] for call in calls])
+            return [{"role": message["role"], "content": f"{words}\n{written}" if words else written}]
+        for quotes in self._unescaped_quotes:
+            calls = [_escaped(call, quotes) for call in calls]
+        if self._puts_words_after_results and words:  # and closes the turn that the reply must go on with
+            thoughts = "\n".join(filter(None, (message.get("reasoning_content"), words)))
+            message = message | {"content": "", "reasoning": thoughts, "reasoning_content": thoughts}
+        groups = [[call] for call in calls] if self._one_call_a_message else [calls]
+        return [message | {"tool_calls": group} for group in groups]
+
+
+def _format_of(offer: str, history: str) -> ToolFormat | None:
+    if _PROBE not in offer:
+        return None
+    for form in WRITTEN_FORMATS:
+        if (form.opening + form.head(_CALLED)).replace(CALL_ID, _PROBE_ID) in history:
+            return form
+    return next((form for form, texts in OFFERED_FORMATS if all(text in offer for text in texts)), None)
+
+
+def _written(form: ToolFormat, functions: list[Mapping[str, Any]]) -> str:
+    """Calls as the model writes them, for a template that does not: in JSON, or else as in Python."""
+    calls = []
+    for function in functions:
+        arguments = _json(function["arguments"])
+        if form.notation != JSON:
+            pairs = function["arguments"].items()
+            keywords = (
+                f"{key}={_json(value) if isinstance(value, str) else repr(value)}" for key, value in pairs
+            )
+            arguments = f"({', '.join(keywords)})"
+        calls.append(form.head(function["name"]) + arguments + form.after_arguments[0])
+    return form.opening + form.separators[0].join(calls) + form.after_calls
+
+
+def _escaped(call: PlainMessage, quotes: Quotes) -> PlainMessage:
+    """The call, with a backslash before whatever would be misread between the quotes."""
+    misread = re.compile(rf"\\|{re.escape(quotes.closing)}(?=[{re.escape(quotes.followers)}])")
+    arguments = {
+        key: misread.sub(lambda match: "\\" + match[0], value) if isinstance(value, str) else value
+        for key, value in call["function"]["arguments"].items()
+    }
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _with_ids(messages: list[PlainMessage]) -> list[PlainMessage]:
+    """Gives calls and results ids like `CALL_ID`. A result without an id answers the first open call."""
+    fitted: list[PlainMessage] = []
+    unanswered: dict[str, None] = {}  # in order
+    for index, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            calls = [call | {"id": _fitted_id(call["id"] or f"{index}.{n}")} for n, call in enumerate(calls)]
+            unanswered = dict.fromkeys(call["id"] for call in calls)
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            answered = _fitted_id(message.get("tool_call_id") or next(iter(unanswered), index))
+            unanswered.pop(answered, None)
+            message = message | {"tool_call_id": answered}
+        fitted.append(message)
+    return fitted
+
+
+def _fitted_id(given: object) -> str:
+    text = str(given)
+    return (
+        text
+        if _ID.fullmatch(text)
+        else hashlib.sha256(text.encode(errors="replace")).hexdigest()[: len(CALL_ID)]
+    )
+
+
+def _acknowledged(messages: list[PlainMessage]) -> list[PlainMessage]:
+    """Puts a word of the assistant's between calls or results and a user's message that follows them."""
+    turns: list[PlainMessage] = []
+    for message in messages:
+        if (
+            message["role"] == "user"
+            and turns
+            and (turns[-1]["role"] == "tool" or turns[-1].get("tool_calls"))
+        ):
+            turns.append(_ACKNOWLEDGEMENT)
+        turns.append(message)
+    return turns
 
 
 def _results_as_user_turns(messages: list[PlainMessage]) -> list[PlainMessage]:

@@ -4,13 +4,10 @@ import json
 
 from tests import tiny
 
-SPARE_TOKENS = 7  # rows of a tiny model's embedding that its tokenizer leaves unused
-
 
 def build(folder, special, model="llama"):
     """The model, with these special tokens. To its tokenizer, any other mark is plain text."""
-    assert len(special) <= SPARE_TOKENS
-    path = tiny.build(model, folder) / "tokenizer.json"
+    path = tiny.build(model, folder, vocab_size=640) / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
     last = tokenizer["added_tokens"][-1]
     added = {token["content"]: token for token in tokenizer["added_tokens"]}

@@ -21,7 +21,7 @@ CHARACTERS = "aZ7 /<&'\"\\\n\x01\x7fü日\u2028😀𝒳"
 class Judge:
     def __init__(self, schema, strict=False, tool=False):
         text = json.dumps(schema)
-        grammar, self.warnings = (
+        grammar, self.warnings, *_ = (
             arguments_grammar("f", text, strict) if tool else document_grammar(text, strict)
         )
         self.start = LLMatcher(BYTES, grammar, log_level=0)

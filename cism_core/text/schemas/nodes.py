@@ -1,5 +1,6 @@
 """The places in a schema, their keywords as far as they are well formed, and what was relaxed there."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -92,6 +93,11 @@ class Findings:
             holder = "the tool" if self._param == "tools" else "a JSON schema response format"
             raise self.refusal(f"{problem}. Change that, or set strict to false in {holder} to relax it")
         self.warn(f"{problem}, so {outcome}")
+
+    def leave_out(self, noun: str, text: str) -> None:
+        """Relaxes a key or a string that the notation cannot write."""
+        shown = json.dumps(text[:MAX_PLACE_LENGTH], ensure_ascii=False)
+        self.relax(f"this model's format of calls cannot write the {noun} {shown} there", "it is left out")
 
     def refusal(self, problem: str) -> SchemaError:
         """The error for a schema that cannot be served."""

@@ -13,8 +13,8 @@ from cism_core.text.schemas.probes import embedded, problem_with
 from cism_core.text.schemas.rules import Scalar
 from cism_core.text.schemas.spelling import numerals
 
-_INTEGER = "-?(?:0|[1-9][0-9]*)"
-_NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+INTEGER = "-?(?:0|[1-9][0-9]*)"
+NUMBER = rf"{INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _LARGEST_BOUND = 10**18  # llguidance counts in 64 bits
 _LARGEST_EXPONENT = 307  # of a double
 
@@ -53,7 +53,7 @@ def number_forms(parts: Conjunction, whole: bool) -> list[Scalar]:
                 "and a validator that divides floats may disagree"
             )
     if not limits:
-        return [Scalar(f"/{_INTEGER if whole else _NUMBER}/")]
+        return [Scalar(f"/{INTEGER if whole else NUMBER}/")]
     steps = [_decimal(step) for _, keyword, step in limits if keyword == "multipleOf"]
     if whole or not all(re.fullmatch(r"(0\.0*)?1", step) for step in steps):
         return [Scalar(_expression(limits, whole), is_terminal=False)]

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable
 
-from cism_core.text.schemas.nodes import Conjunction, Node, count_range
+from cism_core.text.schemas.nodes import Conjunction, Findings, Node, count_range
+from cism_core.text.schemas.notations import Notation
 from cism_core.text.schemas.patterns import PatternError, is_found, rewrite
 from cism_core.text.schemas.probes import has_match
+from cism_core.text.schemas.quoting import Speller, key_speller
 from cism_core.text.schemas.rules import Member, ObjectForm
-from cism_core.text.schemas.spelling import every_spelling, quoted, quoted_other_than
-from cism_core.text.schemas.strings import ANY_STRING
+from cism_core.text.schemas.spelling import every_spelling
 
 MAX_OPTIONAL_KEYS = 400  # the parser keeps all the keys that may come next in one bounded row
 MAX_OVERLAPPING_PATTERNS = 4  # with more, a key that is not listed may match only one of them
@@ -16,8 +17,11 @@ MAX_OVERLAPPING_PATTERNS = 4  # with more, a key that is not listed may match on
 ADMIT_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
 
 
-def object_form(parts: Conjunction, value_of: Callable[[Conjunction], int]) -> ObjectForm:
+def object_form(
+    parts: Conjunction, notation: Notation, findings: Findings, value_of: Callable[[Conjunction], int]
+) -> ObjectForm:
     """The objects that fit all the parts. `value_of` numbers the value that fits some schemas."""
+    keys = key_speller(notation)
     required = dict.fromkeys(name for node in parts for name in node.get("required") or ())
     listed = dict.fromkeys(name for node in parts for name in node.get("properties") or ())
     optional = [name for name in listed if name not in required]
@@ -27,16 +31,19 @@ def object_form(parts: Conjunction, value_of: Callable[[Conjunction], int]) -> O
         holder = next(node for node in parts if node.get("properties"))
         holder.relax("properties", f"has over {MAX_OPTIONAL_KEYS} optional properties", "the rest are free")
         names = [name for name in listed | required if name in required] + optional[:MAX_OPTIONAL_KEYS]
-        others = [Member(quoted_other_than(names), value_of(()))]
+        others = [Member(keys.other_than(names), value_of(()))]
     else:
         names = list(listed | required)
-        others = [] if closed else _other_members(parts, names, value_of)
+        others = [] if closed else _other_members(parts, names, keys, value_of)
     if others and least > len(required) + 1:
         holder = next(node for node in parts if node.get("minProperties"))
         holder.findings.warn(f'"minProperties" at {holder.place} counts a key again if it is repeated')
-    members = [
-        Member(quoted(name), value_of(schemas_of_key(parts, name)), name in required) for name in names
-    ]
+    members = []
+    for name in sorted(names, key=str.lower) if notation.sorts_keys else names:
+        if key := keys.literal(name):
+            members.append(Member(key, value_of(schemas_of_key(parts, name)), name in required, name))
+        else:
+            findings.leave_out("key", name)
     return ObjectForm(members, others, least, most)
 
 
@@ -57,30 +64,24 @@ def _lists_all_keys(parts: Conjunction) -> bool:
 
 
 def _other_members(
-    parts: Conjunction, names: list[str], value_of: Callable[[Conjunction], int]
+    parts: Conjunction, names: list[str], keys: Speller, value_of: Callable[[Conjunction], int]
 ) -> list[Member]:
     """The members whose keys are not listed: one for each set of patterns that a key can match."""
-    terminals = {
-        schema: f'/"{rewrite(str(schema.key), every_spelling)}"/'
-        for node in parts
-        for schema in _pattern_schemas(node)
-    }
-    most_matched = len(terminals) if len(terminals) <= MAX_OVERLAPPING_PATTERNS else 1
-    unlisted = quoted_other_than(names) if names else ANY_STRING
+    patterned = [schema for node in parts for schema in _pattern_schemas(node)]
+    most_matched = len(patterned) if len(patterned) <= MAX_OVERLAPPING_PATTERNS else 1
     members = []
     for count in range(most_matched + 1):
-        for matched in itertools.combinations(terminals, count):
+        for matched in itertools.combinations(patterned, count):
             schemas: list[Node] = []
             for node in parts:
-                node.findings.spend(len(terminals))
+                node.findings.spend(len(patterned))
                 schemas += [schema for schema in _pattern_schemas(node) if schema in matched] or _additional(
                     node
                 )
             if any(schema.value is False for schema in schemas):
                 continue
-            conditions = (("" if schema in matched else "~") + terminals[schema] for schema in terminals)
-            key = " & ".join([unlisted, *conditions])
-            if not terminals or has_match(key):
+            key = keys.other_than(names, [(str(schema.key), schema in matched) for schema in patterned])
+            if not patterned or has_match(key):
                 members.append(Member(key, value_of(tuple(schemas))))
     return members
 

@@ -23,9 +23,10 @@ def problem_with(expression: str) -> str:
 
 @functools.lru_cache(256)
 def has_match(terminal: str) -> bool:
-    """Whether some JSON string is known to match a Lark terminal."""
-    matcher = LLMatcher(_bytes(), f"start: STRING\nSTRING: {terminal}", log_level=0)
-    return matcher.consume_token(ord('"')) and any(matcher.compute_bitmask()) and not matcher.is_error()
+    """Whether some text is known to match a Lark terminal."""
+    matcher = LLMatcher(_bytes(), f'start: TEXT\nTEXT: "-" ({terminal})', log_level=0)
+    # The lexer finds out that a state leads nowhere only when a byte takes it there.
+    return matcher.consume_token(ord("-")) and any(matcher.compute_bitmask()) and not matcher.is_error()
 
 
 @functools.cache

@@ -4,9 +4,12 @@ Values are numbered, and value N is the rule vN. A document has one layout, the 
 trained on: it bounds whitespace, and makes all that lies between two values forced.
 """
 
+import json
 from collections.abc import Container
 
 import msgspec
+
+from cism_core.text.schemas.notations import Notation
 
 _STATE_BITS = 64  # in the parameter of one of llguidance's rules
 
@@ -16,6 +19,7 @@ class Scalar(msgspec.Struct, frozen=True):
 
     expression: str
     is_terminal: bool = True
+    is_string: bool = False
 
 
 class ArrayForm(msgspec.Struct, frozen=True):
@@ -45,6 +49,7 @@ class Member(msgspec.Struct, frozen=True):
     key: str
     value: int
     required: bool = False
+    name: str | None = None  # of a listed one
 
 
 class ObjectForm(msgspec.Struct, frozen=True):
@@ -108,9 +113,22 @@ class RuleWriter:
         self.lines: list[str] = []
         self._any_order = any_order
         self._names: dict[str, str] = {}
+        self._notation: Notation  # of the value that is being written
 
-    def add_value(self, number: int, forms: list[Form]) -> None:
-        """Writes the rule for one value."""
+    def add_value(self, number: int, forms: list[Form], notation: Notation, ending: str) -> None:
+        """Writes the rule for one value. `ending` follows it, and is already in a string's terminal."""
+        self._notation = notation
+        if not ending:
+            self._add(f"v{number}", self._options(number, forms))
+            return
+        strings: list[Form] = [form for form in forms if isinstance(form, Scalar) and form.is_string]
+        others = self._options(
+            number, [form for form in forms if not (isinstance(form, Scalar) and form.is_string)]
+        )
+        ended = [f"({' | '.join(others)}) {json.dumps(ending)}"] if others else []
+        self._add(f"v{number}", self._options(number, strings) + ended)
+
+    def _options(self, number: int, forms: list[Form]) -> list[str]:
         terminals = [form.expression for form in forms if isinstance(form, Scalar) and form.is_terminal]
         options = [self._named("T", " | ".join(terminals))] if terminals else []
         for index, form in enumerate(forms):
@@ -121,7 +139,7 @@ class RuleWriter:
                 options.append(self._object(name, form))
             elif not form.is_terminal:
                 options.append(self._named("embedded", form.expression))
-        self._add(f"v{number}", options)
+        return options
 
     def _add(self, name: str, options: list[str]) -> None:
         if name.endswith("::_") and len(options) == 1:
@@ -134,38 +152,47 @@ class RuleWriter:
             self._add(self._names[expression], [expression])
         return self._names[expression]
 
+    @property
+    def _marks(self) -> tuple[str, str, str]:
+        """What opens an object, separates members or items, and closes an object."""
+        notation = self._notation
+        return json.dumps(notation.opening), json.dumps(notation.separator), json.dumps(notation.closing)
+
     def _member(self, member: Member) -> str:
         key = member.key if member.key.startswith('"') else self._named("T", member.key)
-        return f'{key} ": " v{member.value}'
+        before = f"{json.dumps(self._notation.before_key)} " if self._notation.before_key else ""
+        return f"{before}{key} {json.dumps(self._notation.after_key)} v{member.value}"
 
     def _array(self, name: str, form: ArrayForm) -> str:
         """NAME_I is what follows the first I items."""
+        _, comma, _ = self._marks
         heads = form.prefix or ([] if form.most == 0 else [form.rest])
         for index, value in enumerate(heads):
-            item = f"""{'", " ' if index else ""}v{value} {name}_{index + 1}"""
+            item = f"{comma + ' ' if index else ''}v{value} {name}_{index + 1}"
             self._add(f"{name}_{index}", [item, '"]"'] if index >= form.least else [item])
         more = repetition(
             max(form.least - len(heads), 0), None if form.most is None else form.most - len(heads)
         )
-        tail = "" if form.most == len(heads) else f'(", " v{form.rest}){more} '
+        tail = "" if form.most == len(heads) else f"({comma} v{form.rest}){more} "
         self._add(f"{name}_{len(heads)}", [f'{tail}"]"'])
         return f'"[" {name}_0'
 
     def _object(self, name: str, form: ObjectForm) -> str:
-        quota = _Quota(form)
+        quota, (opening, comma, closing) = _Quota(form), self._marks
         required = sum(member.required for member in form.listed)
         if required == len(form.listed) and not form.others:
-            return f""""{{" {' ", " '.join(map(self._member, form.listed))} "}}\""""
+            return f"{opening} {f' {comma} '.join(map(self._member, form.listed))} {closing}"
         if self._any_order and form.listed and required + quota.width <= _STATE_BITS:
             members = self._in_any_order(name, form, quota)
         else:
             members = self._in_listed_order(name, form, quota)
-        return f'"{{" {members}' if required or quota.least else f'"{{" {members} | "{{" "}}"'
+        empty = "" if required or quota.least else f" | {opening} {closing}"
+        return f"{opening} {members}{empty}"
 
     def _in_listed_order(self, name: str, form: ObjectForm, quota: _Quota) -> str:
         """NAME_fromI starts with listed member I or a later one. NAME_afterI follows the one before it."""
         same, counted, start = ("::_", f"::{quota.counted}", "::0") if quota.width else ("", "", "")
-        end = len(form.listed)
+        end, (_, comma, closing) = len(form.listed), self._marks
         others = [f"{self._member(member)} {name}_after{end}{counted}" for member in form.others]
         required_left = optional_left = 0
         for index in range(end, -1, -1):
@@ -182,10 +209,12 @@ class RuleWriter:
                         options.append(_when(f"{name}_from{index + 1}{same}", enough))
                 required_left += member.required
                 optional_left += not member.required
-            after = [] if required_left else [_when('"}"', quota.reaches(quota.least))]
+            after = [] if required_left else [_when(closing, quota.reaches(quota.least))]
             if options:
                 self._add(f"{name}_from{index}{same}", options)
-                after.append(_when(f'", " {name}_from{index}{same}', "" if required_left else quota.has_room))
+                after.append(
+                    _when(f"{comma} {name}_from{index}{same}", "" if required_left else quota.has_room)
+                )
             self._add(f"{name}_after{index}{same}", after)
         return f"{name}_from0{start}"
 
@@ -208,8 +237,9 @@ class RuleWriter:
         complete = f"is_ones([0:{required}])" if required else ""
         keys_left = "" if len(options) > tracked else f"not(is_ones([0:{tracked}]))"
         room = f"or(not({complete}), {quota.has_room})" if complete and quota.has_room else quota.has_room
-        closing = _when('"}"', complete, quota.reaches(quota.least))
-        self._add(f"{name}_after::_", [closing, _when(f'", " {name}_next::_', keys_left, room)])
+        _, comma, closing = self._marks
+        closed = _when(closing, complete, quota.reaches(quota.least))
+        self._add(f"{name}_after::_", [closed, _when(f"{comma} {name}_next::_", keys_left, room)])
         return f"{name}_next::0"
 
 

@@ -1,4 +1,4 @@
-"""Regular expressions for the ways in which JSON spells characters: raw, or escaped."""
+"""Regular expressions for the ways in which JSON and Python spell characters: raw, or escaped."""
 
 import functools
 import json
@@ -51,13 +51,7 @@ def unescaped(ranges: Characters) -> str:
 @functools.lru_cache(1024)
 def every_spelling(ranges: Characters) -> str:
     """Matches one of the characters inside a JSON string, however it is spelt."""
-    escapes = [
-        letter for plain, letter in _SHORT_ESCAPES.items() if intersect(ranges, ((ord(plain), ord(plain)),))
-    ]
-    units = [_code_units(low, high) for low, high in intersect(ranges, ((0, _ASTRAL - 1),))]
-    for low, high in intersect(ranges, ((_ASTRAL, 0x10FFFF),)):
-        units += _surrogate_pairs(low - _ASTRAL, high - _ASTRAL)
-    escaped = rf"\\(?:{'|'.join([*escapes, 'u(?:' + '|'.join(units) + ')'])})"
+    escaped = rf"\\(?:{'|'.join(_json_escapes(ranges))})"
     raw = intersect(ranges, _RAW)
     return f"(?:{unescaped(raw)}|{escaped})" if raw else f"(?:{escaped})"
 
@@ -68,6 +62,36 @@ def usual_spellings(ranges: Characters) -> str:
     It is all or none, since a model that has written the backslash must be free to finish its character.
     """
     return every_spelling(ranges) if intersect(ranges, _SOMETIMES_ESCAPED) else unescaped(ranges)
+
+
+@functools.lru_cache(1024)
+def python_spellings(ranges: Characters, raw: bool = True) -> str:
+    """Matches one of the characters inside a Python string: raw unless it is a backslash, or escaped.
+
+    Those that nobody escapes are only raw. Without `raw`, it matches the escapes alone.
+    """
+    plain, escaped = intersect(ranges, complement(((0x5C, 0x5C),))), intersect(ranges, _SOMETIMES_ESCAPED)
+    escapes = _json_escapes(escaped) if escaped else []
+    escapes += ["\\x27"] if intersect(escaped, ((0x27, 0x27),)) else []
+    for letter, width, span in (("x", 2, (0, 0xFF)), ("U", 8, (_ASTRAL, 0x10FFFF))):
+        escapes += [letter + numerals(low, high, width, 16) for low, high in intersect(escaped, (span,))]
+    options = [unescaped(plain)] if raw and plain else []
+    options += [rf"\\(?:{'|'.join(escapes)})"] if escapes else []
+    return f"(?:{'|'.join(options)})"
+
+
+def exactly(text: str) -> str:
+    """Matches the text itself or, between brackets, any of its characters."""
+    return "".join(map(_point, map(ord, text)))
+
+
+def not_starting_with(expression: str) -> str:
+    """A Lark terminal for all text that does not start with a match.
+
+    What follows the match is any bytes and not any characters, so that the lexer sees at once that it has
+    come to a dead end. To prove that by search can use up its fuel.
+    """
+    return rf"~(/{expression}/ ~/[^\s\S]/)"
 
 
 def quoted(text: str) -> str:
@@ -96,6 +120,17 @@ def numerals(low: int, high: int, width: int, base: int) -> str:
             + numerals(rest_low, rest_high, width - 1, base)
         )
     return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
+
+
+def _json_escapes(ranges: Characters) -> list[str]:
+    """What may follow the backslash."""
+    letters = [
+        letter for plain, letter in _SHORT_ESCAPES.items() if intersect(ranges, ((ord(plain), ord(plain)),))
+    ]
+    units = [_code_units(low, high) for low, high in intersect(ranges, ((0, _ASTRAL - 1),))]
+    for low, high in intersect(ranges, ((_ASTRAL, 0x10FFFF),)):
+        units += _surrogate_pairs(low - _ASTRAL, high - _ASTRAL)
+    return [*letters, f"u(?:{'|'.join(units)})"]
 
 
 def _split(low: int, high: int, unit: int) -> list[tuple[int, int, int, int]]:

@@ -2,41 +2,46 @@
 
 from cism_core.text.schemas.formats import FORMATS
 from cism_core.text.schemas.nodes import Conjunction, Node, count_range
-from cism_core.text.schemas.patterns import PatternError, is_found, rewrite
+from cism_core.text.schemas.patterns import PatternError, is_found
 from cism_core.text.schemas.probes import embedded, has_match, problem_with
-from cism_core.text.schemas.rules import Scalar, repetition
-from cism_core.text.schemas.spelling import EVERY_CHARACTER, every_spelling, usual_spellings
-
-_CHARACTER = every_spelling(EVERY_CHARACTER)
-ANY_STRING = f'/"{_CHARACTER}*"/'
+from cism_core.text.schemas.quoting import JSON_SPELLER, Speller
+from cism_core.text.schemas.rules import Scalar
 
 
-def string_forms(parts: Conjunction) -> list[Scalar]:
-    """The strings that fit all the parts: one form, or none if there is no such string."""
+def string_forms(parts: Conjunction, speller: Speller, conditions: list[str]) -> list[Scalar]:
+    """The strings that fit all the parts: one form, or none if there is no such string.
+
+    `conditions` are the terminals that the notation holds them to besides.
+    """
     least, most = count_range(parts, "Length")
     if most is not None and least > most:
         return []
-    sized = f'/"{_CHARACTER}{repetition(least, most)}"/'
-    terminals = [] if sized == ANY_STRING else [sized]
+    enforced: list[str] = []
     patterns = _patterns(parts)
     for node, keyword, pattern in patterns:
         try:
-            terminal = f'/"{rewrite(pattern, usual_spellings)}"/'
-        except PatternError:
+            terminal = speller.fitting(least, most, [*enforced, pattern])
+        except PatternError as error:
             schemas = [{"pattern": pattern} for _, _, pattern in patterns]
             lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
             expression = embedded({"type": "string", "allOf": schemas, **lengths})
-            if not problem_with(expression):
+            if problem_with(expression):
+                node.relax(keyword, "is not valid, or needs look-around, a word boundary or a back-reference")
+            elif speller is JSON_SPELLER:
                 return [Scalar(expression, is_terminal=False)]
-            node.relax(keyword, "is not valid, or needs look-around, a word boundary or a back-reference")
+            else:
+                node.relax(keyword, f"cannot be read for this model's format of calls ({error})")
             continue
-        if not terminals or has_match(" & ".join([*terminals, terminal])):
-            terminals.append(terminal)
-        elif node.findings.strict:
-            return []
-        else:
+        joined = enforced or (least, most) != (0, None)
+        if joined and not has_match(JSON_SPELLER.fitting(least, most, [*enforced, pattern])):
+            if node.findings.strict:
+                return []
             node.relax(keyword, "cannot be met together with the string's other keywords")
-    return [Scalar(" & ".join(terminals) or ANY_STRING)]
+        elif speller is JSON_SPELLER or has_match(" & ".join([terminal, *conditions])):
+            enforced.append(pattern)
+        else:
+            node.relax(keyword, "matches no string that this model's format of calls can write there")
+    return [Scalar(" & ".join([speller.fitting(least, most, enforced), *conditions]), is_string=True)]
 
 
 def string_fits(parts: Conjunction, text: str) -> bool:

@@ -2,14 +2,19 @@
 
 import json
 from collections import defaultdict
+from functools import partial
 from typing import Any
+
+import msgspec
 
 from cism_core.text.schemas.alternatives import Alternatives, Expander
 from cism_core.text.schemas.nodes import COMBINATORS, KINDS, Conjunction, Findings, Node, count_range, kind_of
+from cism_core.text.schemas.notations import JSON, PYTHON_CONSTANTS, Notation
 from cism_core.text.schemas.numbers import number_fits, number_forms, number_terminal
 from cism_core.text.schemas.objects import ADMIT_OTHER_KEYS, object_form
-from cism_core.text.schemas.rules import ArrayForm, Form, RuleWriter, Scalar
-from cism_core.text.schemas.spelling import quoted
+from cism_core.text.schemas.parameters import Kinds, ParameterKinds, looks_like, parameter_kinds, unlike
+from cism_core.text.schemas.quoting import value_speller
+from cism_core.text.schemas.rules import ArrayForm, Form, ObjectForm, RuleWriter, Scalar
 from cism_core.text.schemas.strings import string_fits, string_forms
 
 _NOTHING_FITS = 'no value fits it, as when "minimum" is above "maximum", or an object must contain itself'
@@ -18,24 +23,28 @@ _NOTHING_FITS = 'no value fits it, as when "minimum" is above "maximum", or an o
 def document_grammar(text: str, strict: bool) -> tuple[str, list[str]]:
     """The grammar of a document that fits a schema, and warnings of what was relaxed."""
     findings = Findings("The schema", "response_format", strict)
-    grammar = _GrammarWriter(Node(json.loads(text), findings)).grammar(any_order=False)
+    grammar = _GrammarWriter(JSON, Node(json.loads(text), findings)).grammar(any_order=False)
     if grammar is None:
         raise findings.refusal(_NOTHING_FITS)
     return grammar, list(findings.warnings)
 
 
-def arguments_grammar(tool: str, text: str, strict: bool) -> tuple[str, list[str]]:
-    """The grammar of a tool's arguments, and warnings of what was relaxed."""
+def arguments_grammar(
+    tool: str, text: str, strict: bool, notation: Notation = JSON
+) -> tuple[str, list[str], ParameterKinds]:
+    """The grammar of a tool's arguments, warnings of what was relaxed, and the kinds to read them as."""
     findings = Findings(f'The schema of the tool "{tool}"', "tools", strict)
     schema = json.loads(text)
     an_object = Node({"type": "object"}, findings)
     limit = Node({"const": {}}, findings) if _takes_nothing(schema) else an_object
-    grammar = _GrammarWriter(Node(schema, findings), limit).grammar(any_order=not strict)
+    writer = _GrammarWriter(notation, Node(schema, findings), limit)
+    grammar = writer.grammar(any_order=not strict)
     if grammar is None:
         findings.relax('no value of type "object" fits it', "the arguments may be any object")
-        grammar = _GrammarWriter(an_object).grammar(any_order=False)
+        writer = _GrammarWriter(notation, an_object)
+        grammar = writer.grammar(any_order=False)
         assert grammar
-    return grammar, list(findings.warnings)
+    return grammar, list(findings.warnings), writer.parameter_kinds
 
 
 def _takes_nothing(schema: dict[str, Any]) -> bool:
@@ -46,95 +55,142 @@ def _takes_nothing(schema: dict[str, Any]) -> bool:
     return "properties" in schema or "type" not in schema
 
 
+class _Value(msgspec.Struct, frozen=True):
+    """What a value must fit, and how it is written where it stands."""
+
+    alternatives: Alternatives
+    around: Notation  # of the array or object that holds it, which says how scalars are written
+    own: Notation  # if it is an array or an object
+
+
 class _GrammarWriter:
     """Numbers each distinct value as it is met, so that recursive schemas end. Value 0 is the whole."""
 
-    def __init__(self, root: Node, *further: Node) -> None:
+    def __init__(self, notation: Notation, root: Node, *further: Node) -> None:
+        self.parameter_kinds = ParameterKinds()  # known with the grammar, if the notation needs them
+        self._notation = notation
         self._findings = root.findings
         self._expander = Expander(root)
-        self._numbers: dict[Alternatives, int] = {}
-        self._values: list[Alternatives] = []
+        self._numbers: dict[_Value, int] = {}
+        self._values: list[_Value] = []
         self._literals: dict[str, Node] = {}
-        self._value_of((root, *further))
+        self._number(_Value(self._expand((root, *further)), notation.inner, notation))
 
     def grammar(self, any_order: bool) -> str | None:
         """The rules in Lark. None if no value fits."""
-        forms: list[list[Form]] = []
-        for alternatives in self._values:  # which grows meanwhile
-            forms.append([form for parts in alternatives for form in self._forms(parts)])
+        forms = [self._all_forms(self._values[0], frozenset())]
+        read_as: dict[int, Kinds] = {}
+        if self._notation.after_value:
+            objects = [form for form in forms[0] if isinstance(form, ObjectForm)]
+            self.parameter_kinds, read_as = parameter_kinds(objects, self._kinds_of)
+        while (number := len(forms)) < len(self._values):  # which grows meanwhile
+            forms.append(self._all_forms(self._values[number], read_as.get(number, frozenset())))
         self._expander.relax_overlaps()
         possible = _possible_values(forms)
         if 0 not in possible:
             return None
         writer = RuleWriter(any_order)
         for number in sorted(possible):
-            writer.add_value(number, _narrowed(forms[number], possible))
+            value = self._values[number]
+            writer.add_value(number, _narrowed(forms[number], possible), value.own, value.around.after_value)
         return "\n".join(["start: v0", *writer.lines])
 
-    def _value_of(self, parts: Conjunction) -> int:
+    def _expand(self, parts: Conjunction) -> Alternatives:
         self._findings.spend(1 + len(parts))
-        alternatives = self._expander.expand(parts)
-        if alternatives not in self._numbers:
-            self._numbers[alternatives] = len(self._values)
-            self._values.append(alternatives)
-        return self._numbers[alternatives]
+        return self._expander.expand(parts)
 
-    def _forms(self, parts: Conjunction) -> list[Form]:
-        kinds, values = self._expander.allowed(parts)
-        self._findings.spend(1 + len(values or ()))
+    def _number(self, value: _Value) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = len(self._values)
+            self._values.append(value)
+        return self._numbers[value]
+
+    def _value_of(self, around: Notation, parts: Conjunction) -> int:
+        return self._number(_Value(self._expand(parts), around, around.inner))
+
+    def _kinds_of(self, number: int) -> Kinds:
+        alternatives = self._values[number].alternatives
+        self._findings.spend(len(alternatives))
+        return frozenset().union(*(self._expander.allowed(parts)[0] for parts in alternatives))
+
+    def _all_forms(self, value: _Value, read_as: Kinds) -> list[Form]:
+        """`read_as` are the kinds that text without quotes may be taken for."""
+        if value.around.after_value and () in value.alternatives:  # whatever the text is read as, it fits
+            return [*string_forms((), value_speller(value.around), [])]
+        return [form for parts in value.alternatives for form in self._forms(parts, value, read_as)]
+
+    def _forms(self, parts: Conjunction, value: _Value, read_as: Kinds) -> list[Form]:
+        kinds, listed = self._expander.allowed(parts)
+        self._findings.spend(1 + len(listed or ()))
         for kind in KINDS:
             for node in parts if kind in kinds else ():
                 node.relax_unenforced(kind)
-        if values is not None:
-            return [form for value in values.values() for form in self._literal_forms(parts, value, kinds)]
+        if listed is not None:
+            return [
+                form for item in listed.values() for form in self._literal_forms(parts, item, value, read_as)
+            ]
         forms: list[Form] = []
         if "null" in kinds:
-            forms.append(Scalar('"null"'))
+            forms.append(_constants(value.around, "null"))
         if "boolean" in kinds:
-            forms.append(Scalar('"true" | "false"'))
+            forms.append(_constants(value.around, "true", "false"))
         if "integer" in kinds:
             forms += number_forms(parts, whole="fraction" not in kinds)
         if "string" in kinds:
-            forms += string_forms(parts)
+            forms += string_forms(parts, value_speller(value.around), unlike(read_as))
         if "array" in kinds:
-            forms.append(self._array_form(parts))
+            forms.append(self._array_form(parts, value.own))
         if "object" in kinds:
-            forms.append(object_form(parts, self._value_of))
+            forms.append(self._object_form(parts, value.own))
         return forms
 
-    def _literal_forms(self, parts: Conjunction, value: Any, kinds: set[str]) -> list[Form]:
-        """The form of one value from an "enum" or a "const", if it fits the other keywords."""
-        match kind_of(value):
+    def _literal_forms(self, parts: Conjunction, item: Any, value: _Value, read_as: Kinds) -> list[Form]:
+        """The form of one item of an "enum", or of a "const", if it fits the other keywords."""
+        match kind_of(item):
             case "string":
-                return [Scalar(quoted(value))] if string_fits(parts, value) else []
+                if not string_fits(parts, item):
+                    return []
+                terminal = value_speller(value.around).literal(item)
+                if terminal is None or looks_like(item, read_as):
+                    self._findings.leave_out("string", item)
+                    return []
+                return [Scalar(terminal, is_string=True)]
             case "integer" | "fraction":
-                return (
-                    [Scalar(number_terminal(value, "fraction" in kinds))] if number_fits(parts, value) else []
-                )
+                among_fractions = "fraction" in self._expander.allowed(parts)[0]
+                return [Scalar(number_terminal(item, among_fractions))] if number_fits(parts, item) else []
             case "array":
-                items = [{"const": item} for item in value]
+                items = [{"const": inner} for inner in item]
                 shape = self._literal({"prefixItems": items, "items": False, "minItems": len(items)})
-                return [self._array_form((shape, *parts))]
+                return [self._array_form((shape, *parts), value.own)]
             case "object":
-                members = {key: {"const": item} for key, item in value.items()}
+                members = {key: {"const": inner} for key, inner in item.items()}
                 shape = self._literal(
-                    {"properties": members, "required": [*value], "additionalProperties": False}
+                    {"properties": members, "required": [*item], "additionalProperties": False}
                 )
-                return [object_form((shape, *parts), self._value_of)]
-        return [Scalar(f'"{json.dumps(value)}"')]
+                return [self._object_form((shape, *parts), value.own)]
+        return [_constants(value.around, json.dumps(item))]
+
+    def _object_form(self, parts: Conjunction, notation: Notation) -> ObjectForm:
+        return object_form(parts, notation, self._findings, partial(self._value_of, notation))
 
     def _literal(self, schema: dict[str, Any]) -> Node:
         return self._literals.setdefault(json.dumps(schema), Node(schema, self._findings))
 
-    def _array_form(self, parts: Conjunction) -> ArrayForm:
+    def _array_form(self, parts: Conjunction, notation: Notation) -> ArrayForm:
         layouts = [_items(node) for node in parts]
 
         def item(index: int) -> int:
             schemas = (prefix[index : index + 1] or rest for prefix, rest in layouts)
-            return self._value_of(tuple(node for nodes in schemas for node in nodes))
+            return self._value_of(notation, tuple(node for nodes in schemas for node in nodes))
 
         length = max((len(prefix) for prefix, _ in layouts), default=0)
         return ArrayForm([item(index) for index in range(length)], item(length), *count_range(parts, "Items"))
+
+
+def _constants(notation: Notation, *words: str) -> Scalar:
+    if notation.python_constants:
+        words += tuple(PYTHON_CONSTANTS[word] for word in words)
+    return Scalar(" | ".join(map(json.dumps, words)))
 
 
 def _items(node: Node) -> tuple[list[Node], list[Node]]:
