@@ -57,6 +57,7 @@ from cism_core.loading.hub import is_hub_id
 from cism_core.loading.outline import Outline, outline_model
 from cism_core.parts import capabilities_of
 from cism_core.pooling import MAX_POOLED_INPUTS, InputType, Pooled
+from cism_core.removal import Removal, remove_model
 from cism_core.request import Output, Request, join_outputs, mean_nll
 from cism_core.runtime.model import Model, estimate_memory
 from cism_core.runtime.prepared_folder import prepare_folder
@@ -122,6 +123,7 @@ __all__ = [
     "QueueTimeoutError",
     "Reasoning",
     "Regex",
+    "Removal",
     "ReplyParser",
     "ReplyPart",
     "Request",
@@ -162,6 +164,7 @@ __all__ = [
     "parse_json",
     "prepare_folder",
     "read_bandwidth",
+    "remove_model",
     "trim_heap",
     "use_one_heap",
 ]

@@ -67,10 +67,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.model_id = checkpoint.model_id
-        # What `from_pretrained` would take to load it again. A folder's id is only its name.
-        self.source = (
-            str(checkpoint.folder) if checkpoint.model_id == checkpoint.folder.name else self.model_id
-        )
+        self.source = checkpoint.source  # what `from_pretrained` would take to load it again
         self.tokenizer = checkpoint.tokenizer
         self._checkpoint = checkpoint
         self._revision = revision

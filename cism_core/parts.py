@@ -63,7 +63,7 @@ def build_parts(
     files = None
     if options.prompt_cache_dir and not model.architecture.is_encoder:
         folder = Path(options.prompt_cache_dir).expanduser().absolute()
-        files = BlockFiles(folder, int(options.prompt_cache_mb * _MB), model.fingerprint)
+        files = BlockFiles(folder, int(options.prompt_cache_mb * _MB), model.fingerprint, checkpoint.source)
     drafter = None
     if draft:
         draft_blocks = _draft_blocks(draft.model, model, num_blocks, context_length)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from cism_core import CismError
-from cism_server.commands import bench, chat, cluster, info, prepare, serve
+from cism_server.commands import bench, chat, cluster, info, listing, prepare, remove, serve
 from cism_server.commands.flags import MODEL_HELP
 from cism_server.http.openapi import package_version
 
@@ -47,13 +47,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, module, text in (
         ("serve", serve, "serve models through the OpenAI HTTP API"),
         ("prepare", prepare, "download, quantise and cache a model ahead of time"),
+        ("list", listing, "list the prepared models"),
+        ("rm", remove, "remove a model's packed weights and saved prompts"),
         ("chat", chat, "chat with a model in the terminal"),
         ("bench", bench, "find a model's fastest settings on this machine"),
         ("info", info, "show the CPU, kernel and threads, and the memory that a model needs"),
         ("cluster", cluster, "serve replicas of a model behind vllm-router"),
     ):
         subparser = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
-        if module is not serve:  # which takes several
+        if module not in (serve, listing, remove):  # which take several, none, and more kinds of name
             subparser.add_argument(
                 "model", metavar="MODEL", nargs="?" if module is info else None, help=MODEL_HELP
             )

@@ -1,8 +1,8 @@
 """KV blocks and recurrent states as files in a bounded folder, which several models and processes may share.
 
-A file is `_HEADER` and then the bytes of a block, or of all the blocks of a state in their order. It is
-written under another name and renamed, and checked when it is read, so neither a crash nor damage can give a
-wrong block. Its modification time is its age.
+A file is `_HEADER`, a hash of its model's source (which format 1 lacks), and then the bytes of a block, or of
+all the blocks of a state in their order. It is written under another name and renamed, and checked when it is
+read, so neither a crash nor damage can give a wrong block. Its modification time is its age.
 """
 
 import errno
@@ -19,34 +19,45 @@ from itertools import accumulate
 from pathlib import Path
 
 from cism_core.api.errors import SettingError
+from cism_core.weights.packed_cache import cache_folder, digest_folder
 
 # Raise this whenever a block's bytes are laid out in another way.
 VERSION = 1
 
 _MAGIC = b"CISM-KV\n"
-_HEADER = struct.Struct("<8sI16sI")  # the magic, the version, the file's own name, and the block's CRC-32
+_HEADER = struct.Struct("<8sI16sI")  # the magic, the format, the file's own name, and the rest's CRC-32
+_FORMAT = 2
+_SOURCE_BYTES = 16
+_BEFORE_BLOCK = _HEADER.size + _SOURCE_BYTES
 _SUFFIX = ".kv"
 _DISK_BLOCK = 4096  # bytes that a file's size is rounded up to
 _AFTER_EVICTION = 0.9  # of the bound: evicting lists the folder, so it makes room for many files at once
 
 
 class BlockFiles:
-    """The files of one model. `identity` is all that decides its blocks' bits, beside their keys."""
+    """The files of one model. `identity` is all that decides its blocks' bits, beside their keys.
 
-    def __init__(self, folder: Path, max_bytes: int, identity: str) -> None:
+    `source` is the model's id or folder, by which `remove_blocks` finds them.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int, identity: str, source: str) -> None:
         self.folder = folder / "blocks"
         self._max_bytes = max_bytes
         self._identity = identity.encode()
+        self._source = _hash_source(source)
         self._counted = False
         try:
             self._make_folder()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which may pass, and cost only time
                 raise SettingError(f"Cannot keep the prompt cache in {folder}: {error.strerror}.") from None
+        with suppress(OSError):  # it is noted already, or the cache is read-only
+            _notes().mkdir(parents=True, exist_ok=True)
+            (_notes() / digest_folder(folder)).symlink_to(folder)
 
     def most_files(self, sizes: Iterable[int]) -> int:
         """How many files of those sizes can be written, in turn, without one of them evicting another."""
-        totals = list(accumulate(_on_disk(_HEADER.size + size) for size in sizes))
+        totals = list(accumulate(_on_disk(_BEFORE_BLOCK + size) for size in sizes))
         return bisect_right(totals, self._max_bytes * _AFTER_EVICTION)
 
     def has(self, key: bytes) -> bool:
@@ -58,12 +69,13 @@ class BlockFiles:
         path = self._path(key)
         try:
             with path.open("rb") as file:
-                content = memoryview(file.read(_HEADER.size + size + 1))
+                content = memoryview(file.read(_BEFORE_BLOCK + size + 1))
         except OSError:
             return None
-        block = content[_HEADER.size :]
-        if len(block) == size and content[: _HEADER.size] == self._header(key, block):
-            return block
+        header, rest = content[: _HEADER.size], content[_HEADER.size :]
+        format = {size: 1, _SOURCE_BYTES + size: _FORMAT}.get(len(rest))
+        if format and header == self._header(format, key, zlib.crc32(rest)):
+            return rest[len(rest) - size :]
         with suppress(OSError):
             path.unlink()
         return None
@@ -79,11 +91,12 @@ class BlockFiles:
     def write(self, key: bytes, block: bytes | memoryview, time_ns: int) -> None:
         """Adds a file, evicting the oldest to make room. Raises `OSError` if the disk refuses."""
         self._make_folder()
-        with self._room_for(_on_disk(_HEADER.size + len(block))):
+        with self._room_for(_on_disk(_BEFORE_BLOCK + len(block))):
             handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", self.folder)  # for its owner alone
             try:
                 with open(handle, "wb") as file:
-                    file.write(self._header(key, block))
+                    crc = zlib.crc32(block, zlib.crc32(self._source))
+                    file.write(self._header(_FORMAT, key, crc) + self._source)
                     file.write(block)
                 os.utime(partial, ns=(time_ns, time_ns))
                 os.replace(partial, self._path(key))
@@ -98,8 +111,8 @@ class BlockFiles:
     def _path(self, key: bytes) -> Path:
         return self.folder / (self._name(key).hex() + _SUFFIX)
 
-    def _header(self, key: bytes, block: bytes | memoryview) -> bytes:
-        return _HEADER.pack(_MAGIC, VERSION, self._name(key), zlib.crc32(block))
+    def _header(self, format: int, key: bytes, crc: int) -> bytes:
+        return _HEADER.pack(_MAGIC, format, self._name(key), crc)
 
     def _make_folder(self) -> None:
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -139,6 +152,33 @@ class BlockFiles:
                 path.unlink(missing_ok=True)
                 used -= freed
         return used
+
+
+def noted_folders() -> list[Path]:
+    """The folders in which engines with this cache of packed files have kept prompts."""
+    return [note.readlink() for note in _notes().glob("*") if note.is_symlink()]
+
+
+def remove_blocks(folder: Path, source: str) -> tuple[int, bool]:
+    """Removes a model's files from a folder. Gives their bytes, and whether any of format 1 are there."""
+    wanted, freed, has_unmarked = _hash_source(source), 0, False
+    for path in (folder / "blocks").glob("*" + _SUFFIX):
+        with suppress(FileNotFoundError, struct.error), path.open("rb") as file:
+            magic, format, _, _ = _HEADER.unpack(file.read(_HEADER.size))
+            has_unmarked |= (magic, format) == (_MAGIC, 1)
+            if (magic, format, file.read(_SOURCE_BYTES)) == (_MAGIC, _FORMAT, wanted):
+                path.unlink()  # the folder's count is then too high, which only brings a recount forward
+                freed += os.fstat(file.fileno()).st_size
+    return freed, has_unmarked
+
+
+def _notes() -> Path:
+    return cache_folder() / "prompt-folders"
+
+
+def _hash_source(source: str) -> bytes:
+    name = os.path.realpath(source) if os.path.isabs(source) else source
+    return hashlib.blake2b(os.fsencode(name), digest_size=_SOURCE_BYTES).digest()
 
 
 def _on_disk(size: int) -> int:

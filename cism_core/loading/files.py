@@ -1,6 +1,7 @@
 """Reads a model folder's text files, which people edit by hand on any system."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +10,11 @@ import msgspec
 from cism_core.api.errors import ModelError
 
 T = TypeVar("T")
+
+
+def absolute_path(name: str | Path) -> Path:
+    """The path that a user means by a name, with any link in it kept."""
+    return Path(os.path.abspath(os.path.expanduser(name)))
 
 
 def read_text(path: Path) -> str:

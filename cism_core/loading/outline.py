@@ -15,6 +15,7 @@ from cism_core.loading import pooling, safetensors
 from cism_core.loading.adapter import adapter_text_files, merge_adapter
 from cism_core.loading.adapter_config import AdapterConfig, read_adapter_config
 from cism_core.loading.description import Description, describe
+from cism_core.loading.files import absolute_path
 from cism_core.loading.folder import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
@@ -57,6 +58,11 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True):
     text_files: TextFiles = {}  # an adapter's lie in two folders
     stored_names: tuple[str, ...] = ()  # of the tensors in the original's files
     manifest: Manifest | None = None  # if its weights come from a prepared folder
+
+    @property
+    def source(self) -> str:
+        """What would open it again: its id, or its folder's path."""
+        return self.model_id if self.revision else str(self.folder)
 
     @property
     def prepared_precision(self) -> str | None:
@@ -147,7 +153,7 @@ def read_outline(model: str | Path, revision: str | None, fetching: Fetching) ->
 
 
 def _local_folder(model: str | Path) -> Path | None:
-    folder = Path(os.path.abspath(os.path.expanduser(model)))
+    folder = absolute_path(model)
     return folder if isinstance(model, Path) or (model != "" and os.path.exists(folder)) else None
 
 

@@ -1,7 +1,6 @@
 """The prepared models: what the packed files in the cache were made from, and which are no longer wanted."""
 
 import logging
-import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ import msgspec
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.checkpoint import Checkpoint
+from cism_core.loading.files import absolute_path
 from cism_core.loading.hub import DEFAULT_REVISION, cached_snapshots, hub_cache, references_to
 from cism_core.weights.packed_cache import (
     PackedName,
@@ -65,7 +65,7 @@ def list_prepared(folders: Iterable[str | Path] = ()) -> list[PreparedModel]:
     names = packed_names()
     if not names:
         return []
-    given = (Path(os.path.abspath(os.path.expanduser(folder))) for folder in folders)
+    given = map(absolute_path, folders)
     origins = [*cached_snapshots(), *((folder.name, folder) for folder in given)]
     known = {
         (spell_model(model_id), digest_folder(folder)): (model_id, folder) for model_id, folder in origins

@@ -59,7 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     for port in (settings.port, *ports, metrics_port):
         listen("127.0.0.1", port).close()  # or the router might take a stranger for a replica
     # Or every replica would download and quantise for itself.
-    load_showing_progress(Recipe.of(arguments.model, settings)).close()
+    with load_showing_progress(Recipe.of(arguments.model, settings)) as engine:
+        precision = engine.info.precision
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     threads = settings.load_options.threads or max(1, default_threads()[0] // count)
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
             options: dict[str, object] = {
                 "--port": port,
                 "--threads": threads,
-                "--precision": settings.load_options.precision,
+                "--precision": precision,
             }
             replicas.append(start("cism_server", "serve", arguments.model, options=options))
             log.info("Replica on port %d is process %d", port, replicas[-1].pid)

@@ -256,8 +256,9 @@ def test_a_folder_that_cannot_be_used_is_refused(load, folder):
         load(prompt_cache_dir=folder, prefix_cache=False)
 
 
-def test_files_of_format_1_still_open(load, folder):
-    shutil.copytree(Path(__file__).with_name("format-1"), folder)
+@pytest.mark.parametrize("format", [1, 2])
+def test_files_of_every_format_still_open(load, folder, format):
+    shutil.copytree(Path(__file__).with_name(f"format-{format}"), folder)
     prompt = PROMPT[:17]
     expected = load().generate(prompt, 4, logprobs=2)
     output = load(prompt_cache_dir=folder).generate(prompt, 4, logprobs=2)
