@@ -274,7 +274,7 @@ def test_a_models_own_code_is_never_run(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "falcon"}, "'falcon'; choose one of bert, gemma3, gemma3_text, gpt2, granite,"),
+        ({"model_type": "falcon"}, "'falcon'; choose one of bert, fwkv, gemma3, gemma3_text,"),
         ({"model_type": None}, "choose one of"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),

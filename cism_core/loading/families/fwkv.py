@@ -14,14 +14,14 @@ from cism_core.spec.layers import Layer, Mlp
 from cism_core.spec.recurrent import DecayingSum
 
 
-class _Fields(msgspec.Struct):
+class _FwkvFields(msgspec.Struct):
     d_emb: Size
     ffn_mult: Annotated[float, msgspec.Meta(gt=0, le=1024)] = 4.0
     wkv_floor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.1
 
 
 def _all_layers(architecture: Architecture, config: Config, stated: dict[str, Any]) -> Architecture:
-    fields = convert(stated, _Fields, "config.json")
+    fields = convert(stated, _FwkvFields, "config.json")
     mlp_size = int(fields.ffn_mult * config.hidden_size)
     if mlp_size < 1:
         raise ModelError("ffn_mult in config.json leaves the MLP no channel")

@@ -14,7 +14,7 @@ from cism_core.spec.layers import Attention
 from cism_core.spec.recurrent import GatedDeltaNet
 
 
-class _Fields(msgspec.Struct):
+class _DeltaNetFields(msgspec.Struct):
     full_attention_interval: Size = 4
     linear_conv_kernel_dim: Taps = 4
     linear_key_head_dim: HeadSize = 128
@@ -24,7 +24,7 @@ class _Fields(msgspec.Struct):
 
 
 def _mixers(architecture: Architecture, config: Config, stated: dict[str, Any]) -> Architecture:
-    fields = convert(stated, _Fields, "config.json")
+    fields = convert(stated, _DeltaNetFields, "config.json")
     if fields.linear_num_value_heads % fields.linear_num_key_heads:
         raise ModelError("linear_num_value_heads in config.json must be a multiple of linear_num_key_heads")
     delta_net = GatedDeltaNet(
