@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
 .PHONY: serve test lint profile peer quality bench soak fuzz harm cluster test-clients test-console test-cluster
-.PHONY: test-emulated test-install test-oldest test-transformers sanitize wheel clean
+.PHONY: test-emulated test-install test-oldest test-published test-transformers sanitize wheel clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -27,6 +27,10 @@ test-transformers: $(VENV)/.built $(TRANSFORMERS)/.installed
 # Needs the cross-compiler, QEMU and SIMDe that .ci/run installs.
 test-emulated: $(VENV)/.extra-test
 	$(BIN)/pytest tests/emulated $(ARGS)
+
+# Downloads models of a few GB each.
+test-published: $(VENV)/.extra-test
+	$(BIN)/pytest tests/published $(ARGS)
 
 test-install: wheel $(VENV)/.extra-test
 	$(BIN)/pytest tests/install $(ARGS)

@@ -120,14 +120,17 @@ def refuse_unknown(stated: dict[str, Any]) -> None:
             "choose another recurrent model, such as LFM2, Qwen3.5 or Granite 4 H"
         )
     refuse_unsupported(stated)
+    if any(stated.get(name) for name in _EXPERT_COUNTS):
+        raise ModelError(
+            f"it is a mixture of experts of the type {stated.get('model_type')!r}, which CISM does not run; "
+            "choose one of Granite's or LFM2's, or a dense model"
+        )
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
     """Refuses what the forward pass would otherwise get wrong, among the fields that a model reads."""
     if fields.get("quantization_config") or fields.get("quantization"):
         raise ModelError(f"it is already quantised; {USE_THE_ORIGINAL}")
-    if any(fields.get(name) for name in _EXPERT_COUNTS):
-        raise ModelError("it is a mixture of experts, which CISM does not run; choose a dense model")
     if options := unimplemented_options(fields):
         raise unsupported(options[0], fields[options[0]])
 

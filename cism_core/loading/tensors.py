@@ -4,6 +4,7 @@ import math
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Container
 
 import msgspec
 import numpy as np
@@ -125,10 +126,11 @@ def is_unused(name: str, family: Family) -> bool:
 
 def stored_tensors(description: Description, stored: dict[str, StoredTensor]) -> Tensors:
     """Checks that the files hold just the tensors that the config calls for, in their shapes."""
-    family, layout = description.family, _layout(description)
+    family = description.family
     found = {
         family_name(name, family): tensor for name, tensor in stored.items() if not is_unused(name, family)
     }
+    layout = _layout(description, found)
     for tensor in found.values():
         if tensor.dtype not in FLOAT_SIZES:
             raise ModelError(
@@ -153,14 +155,18 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
         transposed = family.transposed and parts[0].role == "projection"
         stacked = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         expected = stacked[::-1] if transposed else stacked
+        if experts := _stacked_experts(parts, tensor):
+            expected = (experts, stacked[0] // experts, *stacked[1:])
         flat = parts[0].role == "parameter" and tensor.shape
         if ((math.prod(tensor.shape),) if flat else tensor.shape) != expected:
             raise ModelError(
                 f"{tensor.name} has shape {tensor.shape} where config.json implies {expected}; "
                 "check that they belong together"
             )
+        if experts:
+            tensor = msgspec.structs.replace(tensor, shape=stacked)
         row = 0
-        for part in parts:
+        for part in sorted(parts, key=lambda part: part.expert or 0):
             offset = family.norm_offset if part.role == "norm" else 0.0
             tensors[part.name] = _StoredPart(tensor, part.shape, row, transposed, offset)
             row += part.shape[0]
@@ -178,8 +184,17 @@ def _plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _layout(description: Description) -> dict[str, list[TensorSpec]]:
-    """For each tensor that the files should hold, the parts that are stacked in it."""
+def _stacked_experts(parts: list[TensorSpec], tensor: StoredTensor) -> int:
+    """How many experts lie along the first axis of the tensor that holds these parts; 0 if it has no such."""
+    experts = len({part.expert for part in parts} - {None})
+    return 0 if experts == 1 and len(tensor.shape) == 2 else experts
+
+
+def _layout(description: Description, stored: Container[str] = ()) -> dict[str, list[TensorSpec]]:
+    """For each tensor that the files should hold, the parts that are stacked in it.
+
+    `stored` names those that they do hold, which tells the way in which they were saved.
+    """
     family, model = description.family, description.architecture
     patterns = {**family.tensors, **family.optional_tensors}
     by_part = defaultdict(list)
@@ -199,10 +214,11 @@ def _layout(description: Description) -> dict[str, list[TensorSpec]]:
         for spec in by_part[part]:
             suffix = "" if part in family.bare else ".bias" if spec.role == "bias" else ".weight"
             previous = (len(model.layers) if spec.layer is None else spec.layer) - 1
-            name = pattern.format(spec.layer, previous=previous)
+            name = pattern.format(spec.layer, previous=previous, expert=spec.expert)
             if (spec.layer, part) == (0, "attention_norm"):
                 name = family.first_norm or name
-            layout[name + suffix].append(spec)
+            other_name = family.other_names.get(part, "").format(spec.layer)
+            layout[other_name if other_name in stored else name + suffix].append(spec)
     return dict(layout)
 
 

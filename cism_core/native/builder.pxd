@@ -26,4 +26,5 @@ cdef class Builder:
     cdef void *shared(self, object key, size_t size) except NULL
     cdef float *rows(self, object key, size_t stride) except NULL
     cdef Inputs inputs(self, str key, int size, size_t stride) except *
+    cdef Inputs input_rows(self, str key, int size, size_t stride, size_t rows) except *
     cdef void reserve_scratch(self, size_t floats) noexcept

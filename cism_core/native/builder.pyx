@@ -73,14 +73,18 @@ cdef class Builder:
 
     cdef Inputs inputs(self, str key, int size, size_t stride) except *:
         """A shared buffer whose first `size` floats in each row feed a matrix."""
+        return self.input_rows(key, size, stride, self.workspace.slice_tokens)
+
+    cdef Inputs input_rows(self, str key, int size, size_t stride, size_t rows) except *:
+        """As `inputs`, with any whole number of tiles of rows."""
         cdef int groups = count_of(size, GROUP)
-        cdef size_t tokens = self.workspace.slice_tokens
         cdef Codes codes = Codes(NULL, NULL)
         if self.quantise:
-            codes.groups = <Group *>self.shared((key, size, "groups"), tokens * groups * sizeof(Group))
+            codes.groups = <Group *>self.shared((key, size, rows, "groups"), rows * groups * sizeof(Group))
             if self.workspace.tiles.split_signs != NULL and not self.bounded:
-                codes.splits = <Split *>self.shared((key, size, "splits"), tokens * groups * sizeof(Split))
-        return Inputs(self.rows((key, size), stride), stride, groups, codes, self.bounded)
+                codes.splits = <Split *>self.shared((key, size, rows, "signs"), rows * groups * sizeof(Split))
+        cdef float *floats = <float *>self.shared((key, size, rows, stride), rows * stride * sizeof(float))
+        return Inputs(floats, stride, groups, codes, self.bounded)
 
     cdef void reserve_scratch(self, size_t floats) noexcept:
         """Makes each thread's row of `Workspace.scratch` at least this long."""

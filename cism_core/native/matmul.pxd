@@ -24,8 +24,10 @@ cdef struct Multiplier:
 
 
 cdef void finish_input(const Tiles *tiles, const Inputs *inputs, int token) noexcept nogil
+cdef void copy_input(const Inputs *source, int token, const Inputs *target, int row) noexcept nogil
 cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *matrices, int count,
                    const Inputs *inputs, int tokens, float *out, size_t out_stride) noexcept nogil
+cdef int block_length(const Matrix *matrix, const Inputs *inputs, int tokens) noexcept nogil
 cdef void prefetch(Worker *worker, const Matrix *matrices, int count) noexcept nogil
 cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *matrix, int index,
                         const Inputs *inputs, int first, int tokens, float *out,

@@ -1,6 +1,7 @@
 """Packed matrices times a batch of tokens."""
 
 from libc.stdint cimport uint8_t
+from libc.string cimport memcpy
 
 from cism_core.native.kernels cimport (
     CISM_FP4, CISM_FP32, CISM_INT4, CISM_INT8, GROUP, LANES, PLANES, TOKEN_TILE, UNIT, Product, code_offset,
@@ -67,6 +68,20 @@ cdef void finish_input(const Tiles *tiles, const Inputs *inputs, int token) noex
         tiles.quantise(row, inputs.groups, codes.groups)
     if codes.splits != NULL:
         tiles.split_signs(codes.groups, inputs.groups, codes.splits)
+
+
+cdef void copy_input(const Inputs *source, int token, const Inputs *target, int row) noexcept nogil:
+    """Copies what a product reads of a finished token to a row of inputs that are as wide."""
+    if source.codes.groups == NULL:
+        memcpy(target.floats + row * target.stride, source.floats + token * source.stride,
+               source.groups * GROUP * sizeof(float))
+        return
+    cdef Codes original = codes_of(source, token), copy = codes_of(target, row)
+    cdef int group
+    for group in range(source.groups):
+        copy.groups[group * TOKEN_TILE] = original.groups[group * TOKEN_TILE]
+        if original.splits != NULL:
+            copy.splits[group * TOKEN_TILE] = original.splits[group * TOKEN_TILE]
 
 
 cdef void multiply(Worker *worker, const Multiplier *multiplier, const Matrix *matrices, int count,

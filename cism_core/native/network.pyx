@@ -3,6 +3,7 @@
 from cism_core.native.kernels cimport CISM_FP32, CISM_INT8, TOKEN_TILE, UNIT, round_up
 from cism_core.native.layers.attention cimport build_attention
 from cism_core.native.layers.decaying_sum cimport build_decaying_sum
+from cism_core.native.layers.experts cimport build_experts
 from cism_core.native.layers.matrix_memory cimport build_delta_net, build_mamba2
 from cism_core.native.layers.mlp cimport build_mlp
 from cism_core.native.layers.short_convolution cimport build_short_convolution
@@ -11,6 +12,7 @@ from cism_core.native.paged_attention cimport KvPool, describe_pool, place_cache
 from cism_core.native.sampler cimport prepare_scratch
 from cism_core.native.workspace cimport ROW_GAP, SLICE_TOKENS
 
+from cism_core.spec.experts import Experts
 from cism_core.spec.layers import Attention, Mlp
 from cism_core.spec.recurrent import DecayingSum, GatedDeltaNet, Mamba2, ShortConvolution
 
@@ -65,6 +67,8 @@ cdef void build_sublayer(Sublayer *sublayer, Builder builder, object kind) excep
         build_mamba2(sublayer, builder, kind)
     elif isinstance(kind, Mlp):
         build_mlp(sublayer, builder, kind)
+    elif isinstance(kind, Experts):
+        build_experts(sublayer, builder, kind)
     else:
         raise TypeError(f"no module of native/layers runs {type(kind).__name__}")
     if kind.norm_follows:

@@ -13,7 +13,7 @@ cdef enum:
     ROW_GAP = 16
 
 cdef enum Stage:  # what a profile tells apart, in the order of STAGE_NAMES
-    NORM, QKV, ROTATE, ATTEND, RECUR, OUTPUT, GATE_UP, ACTIVATE, DOWN, HEAD, SAMPLE, STAGES
+    NORM, QKV, ROTATE, ATTEND, RECUR, OUTPUT, ROUTE, GATE_UP, ACTIVATE, DOWN, HEAD, SAMPLE, STAGES
 
 
 cdef struct Norm:

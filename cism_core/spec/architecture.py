@@ -1,5 +1,7 @@
 """The description that drives the one forward pass."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
@@ -120,6 +122,15 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     def multiplications_per_position(self) -> int:
         """What each earlier position adds to that, at most."""
         return sum(sublayer.multiplications_per_position for _, sublayer in self.sublayers())
+
+    def weights_read(self, most_rows: int) -> list[float]:
+        """The weights that steps of 1 to `most_rows` rows are expected to read, where the first reads 1."""
+        one_row = self.multiplications_per_token + math.prod(self.head.shape)
+        kinds = Counter(layer.feed_forward for layer in self.layers).items()
+        return [
+            1 + sum(count * kind.further_weights(self.hidden_size, rows) for kind, count in kinds) / one_row
+            for rows in range(1, most_rows + 1)
+        ]
 
     # A summary for people. Code that runs a model asks each layer.
 

@@ -62,6 +62,10 @@ class Sublayer(msgspec.Struct, frozen=True, kw_only=True):
         """What a token costs at position 0."""
         return sum(math.prod(spec.shape) for spec in self.tensors(hidden_size) if spec.role == "projection")
 
+    def further_weights(self, hidden_size: int, rows: int) -> float:
+        """How many more weights a step of that many rows is expected to read than a step of one."""
+        return 0
+
     @property
     def multiplications_per_position(self) -> int:
         """What each earlier position adds to a token's cost, at most."""

@@ -6,8 +6,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-# A "parameter" is any other flat list of numbers, which stay in fp32.
-TensorRole = Literal["projection", "norm", "bias", "parameter", "embedding", "position_embedding", "head"]
+# A "parameter" is any other flat list of numbers, which stay in fp32. So does the matrix of a "router".
+TensorRole = Literal[
+    "projection", "norm", "bias", "parameter", "router", "embedding", "position_embedding", "head"
+]
 # Where a projection stays at 8 bits in a 4-bit model: there, 8 bits cut the KL divergence most for their
 # size, as measured on SmolLM2 and Granite.
 Sensitivity = Literal["nowhere", "last_layers", "everywhere"]
@@ -22,11 +24,13 @@ class TensorSpec(msgspec.Struct, frozen=True):
     site: str | None = None  # names a matrix's input, for calibration; matrices with one input share it
     sensitivity: Sensitivity = "nowhere"
     layer: int | None = None
+    expert: int | None = None  # the number of the one that it belongs to
+    share: float = 1.0  # of all tokens, those that read it
 
     @property
     def name(self) -> str:
         """What it is called in a checkpoint and among packed weights, such as `3.query.bias`."""
-        name = self.part if self.layer is None else f"{self.layer}.{self.part}"
+        name = ".".join(str(word) for word in (self.layer, self.part, self.expert) if word is not None)
         return f"{name}.bias" if self.role == "bias" else name
 
 

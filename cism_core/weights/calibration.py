@@ -6,9 +6,11 @@ serving will, and gives the same bits with any kernel and thread count.
 
 import itertools
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
@@ -19,6 +21,7 @@ from cism_core.native.transformer import Transformer
 from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout, Sampler, StateSave
 from cism_core.weights.packed import Importance, Weights
+from cism_core.weights.precisions import Placement
 
 _KV_PRECISION = "fp16"  # whichever the model will run with, so that one packed file serves all
 _SEED = 0
@@ -27,6 +30,7 @@ _LENGTH = 128
 TEXTS_AT_ONCE = 8
 KV_TOKENS = TEXTS_AT_ONCE * _LENGTH
 _FLOOR = 1e-3  # of a matrix's median: an input that these texts never used may still matter a little
+_EXPERT_PRIOR = 0.05  # of a typical sum, over all of a layer's experts
 
 
 def calibrate(
@@ -52,13 +56,36 @@ def calibrate(
         for done in _write_texts(checkpoint, transformer, range(first, first + TEXTS_AT_ONCE)):
             progress("calibrating", 0.2 + 0.8 * (first + done * TEXTS_AT_ONCE) / _TEXTS)
 
+    return weigh_inputs(weights.plan, squares)
+
+
+def weigh_inputs(plan: list[Placement], squares: Mapping[str, NDArray[np.float64]]) -> Importance:
+    """Each 4-bit matrix's importance, from the sums of squares of the inputs at each site."""
+    measured = {
+        place: squares[place.source.site][: place.source.shape[1]]
+        for place in plan
+        if place.four_bit and place.source.site
+    }
+    priors = _expert_priors(measured)
     importance = {}
-    for place in weights.plan:
-        if place.four_bit and place.source.site:
-            sums = squares[place.source.site][: place.source.shape[1]]
-            sums = sums + (_FLOOR * np.median(sums) + 1e-12 * sums.max() + 1e-30)
-            importance[place.name] = (sums / sums.max()).astype(np.float32)
+    for place, sums in measured.items():
+        sums = sums + priors.get((place.source.layer, place.source.part), 0)
+        sums = sums + (_FLOOR * np.median(sums) + 1e-12 * sums.max() + 1e-30)
+        importance[place.name] = (sums / sums.max()).astype(np.float32)
     return importance
+
+
+def _expert_priors(measured: Mapping[Placement, NDArray[np.float64]]) -> dict[tuple[int | None, str], float]:
+    """What to add to every sum of each part of a layer's experts.
+
+    The few tokens of a rare expert say little about its inputs. The fewer they were, the more alike this
+    makes them. The inputs of one that no token chose all count the same.
+    """
+    medians = defaultdict(list)
+    for place, sums in measured.items():
+        if place.source.expert is not None:
+            medians[place.source.layer, place.source.part].append(np.median(sums))
+    return {key: _EXPERT_PRIOR * float(np.mean(values)) for key, values in medians.items()}
 
 
 def _write_texts(checkpoint: Checkpoint, transformer: Transformer, numbers: range) -> Iterator[float]:

@@ -78,4 +78,5 @@ def body_bits(plan: list[Placement]) -> float:
 def decode_bytes(plan: list[Placement]) -> int:
     """The weights that decoding one token reads in full. Embeddings and a screened head give a few rows."""
     head = min((place.size for place in plan if place.source.role == "head"), default=0)
-    return head + sum(place.size for place in plan if place.source.role == "projection")
+    body = (place for place in plan if place.source.role in ("projection", "router"))
+    return head + round(sum(place.size * place.source.share for place in body))

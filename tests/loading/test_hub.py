@@ -101,7 +101,7 @@ def hub(tmp_path):
         (tiny.build("llama2", root / "chat/main") / extra).touch()
     tiny.build("mistral", root / "chat/v2")
     tiny.build("llama", root / "gated/main")
-    tiny.build("granite4", root / "experts/main", num_local_experts=4)
+    tiny.build("mistral", root / "experts/main", model_type="mixtral", num_local_experts=4)
     tiny.build("gpt2", root / "base/main")
     (root / "gguf/main").mkdir(parents=True)
     (root / "gguf/main/model.gguf").touch()

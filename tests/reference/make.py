@@ -23,7 +23,11 @@ REAL_LENGTHS = {"smollm2": 1030, "granite": 120, "gpt2": 120}
 
 def load_model(source):
     model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        source,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     if report["missing_keys"] or (isinstance(source, Path) and report["unexpected_keys"]):
         raise SystemExit(f"{source} does not load cleanly: {report}")
@@ -72,10 +76,10 @@ def text_values(source):
     return {"encoded": encoded, "decoded": decoded, "chats": chats}
 
 
-def real_values(name, source):
+def real_values(source, length):
     model, tokenizer = load_model(source), AutoTokenizer.from_pretrained(source)
     prose = " ".join((reference.FOLDER.parents[1] / "LICENSE").read_text().split())
-    tokens = tokenizer.encode(prose[:6000])[: REAL_LENGTHS[name]]
+    tokens = tokenizer.encode(prose[:6000])[:length]
     prompt = torch.tensor([tokenizer.encode(reference.GREEDY_PROMPT)])
     output = model.generate(prompt, max_new_tokens=reference.GREEDY_TOKENS, do_sample=False)
     greedy = tokenizer.decode(output[0, prompt.shape[1] :], skip_special_tokens=True)
@@ -102,7 +106,10 @@ def main(names):
             return
         sources = {name: folders[name] for name in reference.TINY_TOKENIZERS} | reference.REAL_MODELS
         write("text", {name: text_values(source) for name, source in sources.items()})
-    write("real", {name: real_values(name, source) for name, source in reference.REAL_MODELS.items()})
+    write(
+        "real",
+        {name: real_values(source, REAL_LENGTHS[name]) for name, source in reference.REAL_MODELS.items()},
+    )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 from tests.tiny import vocabulary
+from tests.tiny.experts import EXPERT_MODELS
 from tests.tiny.model import GRANITE, Tiny, like_llama
 from tests.tiny.recurrent import RECURRENT_MODELS
 from tests.tiny.weights import encode_safetensors
@@ -168,6 +169,7 @@ RELEASED_MODELS = {
 TINY_MODELS = {
     **RELEASED_MODELS,
     **RECURRENT_MODELS,
+    **EXPERT_MODELS,
 }
 
 

@@ -25,7 +25,7 @@ def _whole(config, layers, final_norm="norm", prefix="model."):
     )
 
 
-def _with_long_memories(tensors):
+def with_long_memories(tensors):
     """Some heads forget within a token, and others remember for hundreds. Taps keep the size of a signal."""
     for name, values in tensors.items():
         if name.endswith("A_log"):
@@ -61,7 +61,7 @@ def lfm_shapes(config, mlp):
 
 
 def _lfm_tensors(mlp):
-    return lambda config: _with_long_memories(seeded(config["model_type"], lfm_shapes(config, mlp)))
+    return lambda config: with_long_memories(seeded(config["model_type"], lfm_shapes(config, mlp)))
 
 
 def _qwen_tensors(config):
@@ -91,7 +91,7 @@ def _qwen_tensors(config):
         config, [mixers[kind] | rest for kind in config["layer_types"]], prefix="model.language_model."
     )
     shapes |= {"model.visual.patch_embed.proj.bias": (5,), "mtp.fc.weight": (width, 2 * width)}
-    tensors = _with_long_memories(seeded("qwen3_5", shapes))
+    tensors = with_long_memories(seeded("qwen3_5", shapes))
     return {  # these are stored less one
         name: values - 1 if name.endswith("norm.weight") and "linear_attn" not in name else values
         for name, values in tensors.items()
@@ -231,6 +231,6 @@ RECURRENT_MODELS = {
         tensors=_qwen_tensors,
     ),
     "granite4-h": Tiny(
-        GRANITE_H, tensors=lambda config: _with_long_memories(seeded("granite", granite_shapes(config)))
+        GRANITE_H, tensors=lambda config: with_long_memories(seeded("granite", granite_shapes(config)))
     ),
 }

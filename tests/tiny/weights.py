@@ -30,7 +30,7 @@ def _gpt2_shapes(config):
     return {f"transformer.{name}": shape for name, shape in (weights | biases).items()}
 
 
-def _llama_shapes(config):
+def llama_shapes(config):
     family, width, mlp = config["model_type"], config["hidden_size"], config["intermediate_size"]
     head = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
@@ -69,7 +69,7 @@ def _llama_shapes(config):
 
 def make_tensors(config):
     family = config["model_type"]
-    return seeded(family, (_gpt2_shapes if family == "gpt2" else _llama_shapes)(config))
+    return seeded(family, (_gpt2_shapes if family == "gpt2" else llama_shapes)(config))
 
 
 def seeded(family, shapes):

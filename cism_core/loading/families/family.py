@@ -19,7 +19,8 @@ T = TypeVar("T")
 Change = Callable[[Architecture, Config, dict[str, Any]], Architecture]
 
 # Our parts to their tensors' names; "{}" is the layer, and "{previous}" the one before it, or the last.
-# Parts that share a name are stacked in this order.
+# Parts that share a name are stacked in this order. So are a layer's experts, along a first axis of their
+# own, unless "{expert}" gives each a name.
 LLAMA_TENSORS = {
     "embedding": "embed_tokens",
     "final_norm": "norm",
@@ -113,6 +114,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     optional_tensors: Mapping[str, str] = {}  # as `tensors`, for parts that only some configs call for
     bare: frozenset[str] = frozenset()  # parts whose tensors' names do not end in ".weight"
     aliases: Mapping[str, str] = {}  # pieces of tensors' names that some checkpoints have, to those used here
+    other_names: Mapping[str, str] = {}  # as `tensors`, but whole: for parts that are also saved another way
     changes: tuple[Change, ...] = ()  # applied in order, to layers that all have attention and an MLP
     notice: str | None = None  # what to tell the user at start-up
     biases: tuple[str, ...] = ()  # parts that have one whatever the config says

@@ -8,6 +8,13 @@ from msgspec.structs import replace
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.config import Config, HeadSize, Taps
+from cism_core.loading.families.experts import (
+    GRANITE_EXPERT_TENSORS,
+    GRANITE_OTHER_NAMES,
+    granite_experts,
+    granite_hybrid_experts,
+    granite_shared_experts,
+)
 from cism_core.loading.families.family import (
     BIAS_FLAGS,
     LLAMA_LIKE,
@@ -25,6 +32,10 @@ from cism_core.spec.recurrent import Mamba2
 _MULTIPLIERS = frozenset(
     {"attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"}
 )
+_SHARED_MLP = {
+    **dict.fromkeys(("gate", "up"), "layers.{}.shared_mlp.input_linear"),
+    "down": "layers.{}.shared_mlp.output_linear",
+}
 _MAMBA_KINDS = {"mamba", "linear_attention"}
 _MAMBA_INPUTS = ("mixer_gate", "mixer_input", "mixer_step")
 
@@ -93,26 +104,25 @@ _GRANITE = Family(
     attention_scale=lambda config: config.attention_multiplier,
     scales=_granite_scales,
 )
+_GRANITE_MOE = replace(
+    _GRANITE,
+    reads=LLAMA_LIKE | _MULTIPLIERS | {"attention_bias"},
+    tensors=LLAMA_TENSORS | _SHARED_MLP | GRANITE_EXPERT_TENSORS,
+    other_names=GRANITE_OTHER_NAMES,
+    changes=(granite_experts,),
+)
 
 GRANITE_FAMILIES = {
     "granite": _GRANITE,
+    "granitemoe": _GRANITE_MOE,
+    "granitemoeshared": replace(_GRANITE_MOE, changes=(granite_shared_experts,)),
     "granitemoehybrid": replace(
-        _GRANITE,
-        reads=LLAMA_LIKE
-        | _MULTIPLIERS
-        | {
-            "attention_bias",
-            "position_embedding_type",
-            "num_local_experts",
-            "layer_types",
-        },
+        _GRANITE_MOE,
+        reads=_GRANITE_MOE.reads | {"position_embedding_type", "layer_types"},
         renames={"shared_intermediate_size": "intermediate_size"},
         old_names={"layers_block_type": "layer_types"},
         defaults={"shared_intermediate_size": 1024},
         layers=_granite4_layers,
-        tensors=LLAMA_TENSORS
-        | dict.fromkeys(("gate", "up"), "layers.{}.shared_mlp.input_linear")
-        | {"down": "layers.{}.shared_mlp.output_linear"},
         optional_tensors={
             **dict.fromkeys(_MAMBA_INPUTS, "layers.{}.mamba.in_proj"),
             "convolution": "layers.{}.mamba.conv1d",
@@ -123,6 +133,6 @@ GRANITE_FAMILIES = {
             "mixer_output": "layers.{}.mamba.out_proj",
         },
         bare=frozenset({"step_bias", "log_rates", "skip"}),
-        changes=(_mamba_layers,),
+        changes=(_mamba_layers, granite_hybrid_experts),
     ),
 }

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.config import Config, Positive, Size, Taps
+from cism_core.loading.families.experts import LFM_EXPERT_TENSORS, LFM_OTHER_NAMES, lfm_experts
 from cism_core.loading.families.family import (
     HEAD_NORMS,
     WINDOW_FIELDS,
@@ -154,6 +155,15 @@ LFM_FAMILIES = {
         defaults=_DEFAULTS | {"intermediate_size": 12_288, "num_key_value_heads": 8, "rope_theta": 1e6},
         changes=(_lfm2_mixers, _lfm2_mlps),
         tensors=_TENSORS | _LFM2_ATTENTION,
+    ),
+    "lfm2_moe": Family(
+        reads=_READS | {"rope_theta"},
+        renames={"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
+        defaults=_DEFAULTS | {"intermediate_size": 7168, "num_key_value_heads": 8, "rope_theta": 1e6},
+        changes=(_lfm2_mixers, lfm_experts),
+        tensors=_TENSORS | _LFM2_ATTENTION | LFM_EXPERT_TENSORS,
+        bare=frozenset({"choice_bias"}),
+        other_names=LFM_OTHER_NAMES,
     ),
     "lfm3": Family(
         reads=_READS | WINDOW_FIELDS | {"attention_bias"},

@@ -1,0 +1,1 @@
+"""A mixture of experts as a feed-forward. It has no Python names: `network` cimports it."""

@@ -1,0 +1,237 @@
+"""A mixture of experts as a feed-forward.
+
+Each choice of an expert by a token gets a row. The rows are sorted by expert, so that its weights are read
+once for all of them. A row's arithmetic does not depend on its place, and so not on the batch.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from cism_core.native.kernels cimport TOKEN_TILE, UNIT, find_activation, round_up
+from cism_core.native.layers.mlp cimport build_mlp
+from cism_core.native.layers.router cimport Choice, Router, build_router, route
+from cism_core.native.matmul cimport Inputs, Matrix, block_length, copy_input, finish_input, multiply_unit
+from cism_core.native.team cimport parallel_for
+from cism_core.native.workspace cimport (
+    ACTIVATE, DOWN, GATE_UP, ROUTE, ROW_GAP, Frame, Workspace, add_scaled, end_stage, prefetch_following,
+)
+
+
+cdef struct Block:  # rows of one expert that pass over its weights together
+    int expert
+    int first_row
+    int rows
+
+
+cdef struct Sorting:  # of a slice's choices. An expert's rows start a tile, so some rows are left out.
+    int *counts  # (experts,): its choices
+    int *first_rows  # (experts,)
+    int *first_places  # (experts,): in `order`
+    int *rows  # (choices,): the row of each
+    int *order  # (choices,): all of them, by their rows
+    Block *blocks
+    int block_count
+
+
+cdef struct ExpertsLayer:
+    Router router
+    Matrix *gate_up  # (experts, 2)
+    Matrix *down  # (experts,)
+    int *activated_sites  # (experts,)
+    int activation
+    Sublayer shared  # its `run` is NULL if there is none
+    Sorting *sorting
+    Inputs gathered  # (rows, hidden): what the experts read, and later their outputs
+    Inputs activated  # (rows, gate + up): the gate's place takes the product
+
+
+cdef struct ExpertsCall:
+    const ExpertsLayer *layer
+    const Workspace *workspace
+    int choices
+
+
+cdef struct Products:  # of each block with `count` matrices of its expert, which are all of one shape
+    const Workspace *workspace
+    const Sorting *sorting
+    const Matrix *matrices
+    int count
+    const Inputs *inputs
+    const Inputs *out
+    int tasks
+
+
+cdef void build_experts(Sublayer *sublayer, Builder builder, object kind) except *:
+    cdef ExpertsLayer *layer = <ExpertsLayer *>builder.arena.zeros(1, sizeof(ExpertsLayer))
+    cdef const Workspace *workspace = builder.workspace
+    cdef int expert, experts = kind.count
+    build_router(&layer.router, builder, kind)
+    layer.gate_up = <Matrix *>builder.arena.zeros(2 * experts, sizeof(Matrix))
+    layer.down = <Matrix *>builder.arena.zeros(experts, sizeof(Matrix))
+    layer.activated_sites = <int *>builder.arena.zeros(experts, sizeof(int))
+    for expert in range(experts):
+        layer.gate_up[2 * expert] = builder.matrix(f"expert_gate.{expert}")
+        layer.gate_up[2 * expert + 1] = builder.matrix(f"expert_up.{expert}")
+        layer.down[expert] = builder.matrix(f"expert_down.{expert}")
+        layer.activated_sites[expert] = builder.site(f"expert_down.{expert}")
+    layer.activation = find_activation(kind.activation)
+
+    cdef int choices = workspace.slice_tokens * kind.chosen
+    cdef int rows = round_up(choices + experts * (TOKEN_TILE - 1), TOKEN_TILE)
+    layer.sorting = shared_sorting(builder, experts, choices, rows)
+    layer.gathered = builder.input_rows("gathered", workspace.hidden_size, workspace.stride, rows)
+    layer.activated = builder.input_rows("experts", kind.size, 2 * round_up(kind.size, UNIT) + ROW_GAP, rows)
+
+    if kind.shared:
+        build_mlp(&layer.shared, builder, kind.shared)
+        sublayer.input_norm = layer.shared.input_norm
+        sublayer.first_matrices = layer.shared.first_matrices
+        sublayer.first_count = layer.shared.first_count
+    else:
+        sublayer.input_norm = builder.norm("mlp_norm")
+        sublayer.first_matrices = &layer.router.matrix
+        sublayer.first_count = 1
+    sublayer.input_site = builder.site("router")
+    sublayer.own = layer
+    sublayer.run = run_experts
+
+
+cdef Sorting *shared_sorting(Builder builder, int experts, int choices, int rows) except NULL:
+    key = ("sorting", experts, choices)
+    cdef bint is_new = not builder.has_shared(key)
+    cdef Sorting *sorting = <Sorting *>builder.shared(key, sizeof(Sorting))
+    if is_new:
+        sorting.counts = <int *>builder.arena.zeros(experts, sizeof(int))
+        sorting.first_rows = <int *>builder.arena.zeros(experts, sizeof(int))
+        sorting.first_places = <int *>builder.arena.zeros(experts, sizeof(int))
+        sorting.rows = <int *>builder.arena.zeros(choices, sizeof(int))
+        sorting.order = <int *>builder.arena.zeros(choices, sizeof(int))
+        sorting.blocks = <Block *>builder.arena.zeros(rows // TOKEN_TILE, sizeof(Block))
+    return sorting
+
+
+cdef void run_experts(const Sublayer *sublayer, Frame *frame) noexcept nogil:
+    cdef const ExpertsLayer *layer = <ExpertsLayer *>sublayer.own
+    cdef ExpertsCall call = ExpertsCall(layer, frame.workspace, frame.count * layer.router.chosen)
+    if layer.shared.run != NULL:
+        layer.shared.run(&layer.shared, frame)
+
+    route(&layer.router, frame)
+    parallel_for(frame.worker, 1, sort_choices, &call)
+    parallel_for(frame.worker, call.choices, gather, &call)
+    end_stage(frame, ROUTE)
+
+    multiply_blocks(frame, layer, layer.gate_up, 2, &layer.gathered, &layer.activated)
+    end_stage(frame, GATE_UP)
+
+    parallel_for(frame.worker, call.choices, activate, &call)
+    if frame.workspace.squares != NULL:
+        parallel_for(frame.worker, layer.router.experts, observe_expert, &call)
+    end_stage(frame, ACTIVATE)
+
+    prefetch_following(frame, sublayer)
+    multiply_blocks(frame, layer, layer.down, 1, &layer.activated, &layer.gathered)
+    end_stage(frame, DOWN)
+
+    parallel_for(frame.worker, frame.count, combine, &call)
+    end_stage(frame, ROUTE)
+
+
+cdef void sort_choices(void *context, int _task, int _thread) noexcept nogil:
+    cdef const ExpertsLayer *layer = (<ExpertsCall *>context).layer
+    cdef const Choice *choices = layer.router.choices
+    cdef Sorting *sorting = layer.sorting
+    cdef int choice, expert, row = 0, place = 0, count = (<ExpertsCall *>context).choices
+    memset(sorting.counts, 0, layer.router.experts * sizeof(int))
+    for choice in range(count):
+        sorting.rows[choice] = sorting.counts[choices[choice].expert]  # so far, among its expert's
+        sorting.counts[choices[choice].expert] += 1
+    sorting.block_count = 0
+    for expert in range(layer.router.experts):
+        sorting.first_rows[expert], sorting.first_places[expert] = row, place
+        add_blocks(layer, expert)
+        row += round_up(sorting.counts[expert], TOKEN_TILE)
+        place += sorting.counts[expert]
+    for choice in range(count):
+        expert = choices[choice].expert
+        sorting.order[sorting.first_places[expert] + sorting.rows[choice]] = choice
+        sorting.rows[choice] += sorting.first_rows[expert]
+
+
+cdef void add_blocks(const ExpertsLayer *layer, int expert) noexcept nogil:
+    """Gives an expert one block, unless its rows are too many to stay in a core's cache."""
+    cdef Sorting *sorting = layer.sorting
+    cdef int done = 0, rows = sorting.counts[expert]
+    cdef int length = block_length(layer.gate_up, &layer.gathered, rows)
+    while done < rows:
+        sorting.blocks[sorting.block_count] = Block(expert, sorting.first_rows[expert] + done,
+                                                    min(length, rows - done))
+        sorting.block_count += 1
+        done += length
+
+
+cdef void gather(void *context, int place, int _thread) noexcept nogil:
+    cdef const ExpertsLayer *layer = (<ExpertsCall *>context).layer
+    cdef int choice = layer.sorting.order[place]
+    copy_input(&(<ExpertsCall *>context).workspace.normed, choice // layer.router.chosen, &layer.gathered,
+               layer.sorting.rows[choice])
+
+
+cdef void multiply_blocks(Frame *frame, const ExpertsLayer *layer, const Matrix *matrices, int count,
+                          const Inputs *inputs, const Inputs *out) noexcept nogil:
+    """One stage. Its tasks cannot depend on the choices, so there are enough for the most experts."""
+    cdef int tasks = min(layer.router.experts, frame.count * layer.router.chosen) * count * matrices.units
+    cdef Products job = Products(frame.workspace, layer.sorting, matrices, count, inputs, out, tasks)
+    parallel_for(frame.worker, tasks, multiply_share, &job)
+
+
+cdef void multiply_share(void *context, int task, int thread) noexcept nogil:
+    """Takes an even share of the blocks' units, which may be none, so that each thread's run has as many."""
+    cdef const Products *job = <Products *>context
+    cdef int units = job.matrices.units, width = job.count * units
+    cdef int64_t index, total = <int64_t>job.sorting.block_count * width
+    cdef const Block *block
+    cdef const Matrix *matrix
+    cdef float *out
+    cdef int unit
+    for index in range(total * task // job.tasks, total * (task + 1) // job.tasks):
+        block, unit = job.sorting.blocks + index // width, index % width
+        matrix = job.matrices + block.expert * job.count + unit // units
+        out = job.out.floats + block.first_row * job.out.stride + unit * UNIT
+        multiply_unit(&job.workspace.multiplier, thread, matrix, unit % units, job.inputs, block.first_row,
+                      block.rows, out, job.out.stride)
+
+
+cdef void activate(void *context, int place, int _thread) noexcept nogil:
+    cdef const ExpertsLayer *layer = (<ExpertsCall *>context).layer
+    cdef const Workspace *workspace = (<ExpertsCall *>context).workspace
+    cdef int row = layer.sorting.rows[layer.sorting.order[place]], width = layer.gate_up.units * UNIT
+    cdef float *gate = layer.activated.floats + row * layer.activated.stride
+    workspace.tiles.activate(layer.activation, gate, gate + width, width)
+    finish_input(workspace.tiles, &layer.activated, row)
+
+
+cdef void observe_expert(void *context, int expert, int _thread) noexcept nogil:
+    """While calibrating, adds up the square of each input of an expert's last matrix, token by token."""
+    cdef const ExpertsLayer *layer = (<ExpertsCall *>context).layer
+    cdef const Workspace *workspace = (<ExpertsCall *>context).workspace
+    cdef double *squares = workspace.squares + <size_t>layer.activated_sites[expert] * workspace.widest
+    cdef int row, i, first = layer.sorting.first_rows[expert]
+    cdef double x
+    for row in range(first, first + layer.sorting.counts[expert]):
+        for i in range(layer.gate_up.units * UNIT):
+            x = layer.activated.floats[row * layer.activated.stride + i]
+            squares[i] += x * x
+
+
+cdef void combine(void *context, int token, int _thread) noexcept nogil:
+    """Adds a token's experts, in ascending order, to what the shared MLP gave."""
+    cdef const ExpertsLayer *layer = (<ExpertsCall *>context).layer
+    cdef const Workspace *workspace = (<ExpertsCall *>context).workspace
+    cdef float *branch = workspace.branch + token * workspace.stride
+    cdef int choice
+    if layer.shared.run == NULL:
+        memset(branch, 0, workspace.hidden_size * sizeof(float))
+    for choice in range(token * layer.router.chosen, (token + 1) * layer.router.chosen):
+        add_scaled(branch, layer.gathered.floats + layer.sorting.rows[choice] * layer.gathered.stride,
+                   layer.router.choices[choice].weight, workspace.hidden_size)

@@ -1,0 +1,1 @@
+"""Chooses and weighs each token's experts. It has no Python names: `experts` cimports it."""

@@ -1,0 +1,99 @@
+"""Chooses and weighs each token's experts, in fp32 at every precision."""
+
+from libc.math cimport INFINITY
+
+from cism_core.native.kernels cimport CISM_SIGMOID, UNIT, Codes, Tiles, count_of
+from cism_core.native.matmul cimport Inputs, multiply_unit
+from cism_core.native.team cimport parallel_for
+from cism_core.native.workspace cimport Workspace
+
+cdef enum:
+    TASK_TOKENS = 12  # two of the float tiles' rows
+
+cdef enum:
+    SOFTMAX, SIGMOID, SIGMOID_SHARE
+
+cdef dict WEIGHTINGS = {"softmax": SOFTMAX, "sigmoid": SIGMOID, "sigmoid_share": SIGMOID_SHARE}
+cdef float SHARE_EPS = 1e-6  # is added to the sum of the sigmoids
+
+
+cdef struct RouterCall:
+    const Router *router
+    const Workspace *workspace
+    int tokens
+
+
+cdef void build_router(Router *router, Builder builder, object kind) except *:
+    router.matrix = builder.matrix("router")
+    router.choice_bias = builder.vector(builder.prefix + "choice_bias")
+    router.experts = kind.count
+    router.chosen = kind.chosen
+    router.weighting = WEIGHTINGS[kind.weighting]
+    router.weight_scale = kind.weight_scale
+    cdef size_t choices = builder.workspace.slice_tokens * router.chosen
+    router.choices = <Choice *>builder.shared(("choices", choices), choices * sizeof(Choice))
+    builder.reserve_scratch((TASK_TOKENS + 1) * router.matrix.units * UNIT)
+
+
+cdef void route(const Router *router, Frame *frame) noexcept nogil:
+    """One stage, from `normed` to the router's choices."""
+    cdef RouterCall call = RouterCall(router, frame.workspace, frame.count)
+    parallel_for(frame.worker, count_of(frame.count, TASK_TOKENS), route_tokens, &call)
+
+
+cdef void route_tokens(void *context, int task, int thread) noexcept nogil:
+    cdef const RouterCall *call = <RouterCall *>context
+    cdef const Router *router = call.router
+    cdef const Workspace *workspace = call.workspace
+    cdef int unit, token, width = router.matrix.units * UNIT
+    cdef int first = task * TASK_TOKENS, tokens = min(<int>TASK_TOKENS, call.tokens - first)
+    cdef float *ranks = workspace.scratch + thread * workspace.scratch_stride  # (width,)
+    cdef float *logits = ranks + width  # (tokens, width)
+    cdef float *scores
+    cdef Choice *choices
+    cdef Inputs unquantised = workspace.normed
+    unquantised.codes = Codes(NULL, NULL)
+    for unit in range(router.matrix.units):
+        multiply_unit(&workspace.multiplier, thread, &router.matrix, unit, &unquantised, first, tokens,
+                      logits + unit * UNIT, width)
+    for token in range(tokens):
+        scores, choices = logits + token * width, router.choices + (first + token) * router.chosen
+        if router.weighting != SOFTMAX:
+            workspace.tiles.activate(CISM_SIGMOID, scores, NULL, width)
+        choose(router, scores, ranks, choices)
+        weigh(router, workspace.tiles, scores, ranks, choices)
+
+
+cdef void choose(const Router *router, const float *scores, float *ranks, Choice *choices) noexcept nogil:
+    """Finds the best experts. Of equals it takes the lower id, and whatever the scores, none twice."""
+    cdef int expert, i, worst = 0, held = 0
+    for expert in range(router.experts):
+        ranks[expert] = scores[expert] + (router.choice_bias[expert] if router.choice_bias != NULL else 0)
+        if held == router.chosen:
+            if not ranks[expert] > ranks[choices[worst].expert]:
+                continue
+            held -= 1
+            for i in range(worst, held):
+                choices[i] = choices[i + 1]
+        choices[held].expert = expert
+        held += 1
+        worst = 0
+        for i in range(1, held):
+            if ranks[choices[i].expert] <= ranks[choices[worst].expert]:
+                worst = i
+
+
+cdef void weigh(const Router *router, const Tiles *tiles, const float *scores, float *weights,
+                Choice *choices) noexcept nogil:
+    cdef int i, width = router.matrix.units * UNIT
+    cdef float total = 1
+    for i in range(width):
+        weights[i] = scores[choices[i].expert] if i < router.chosen else -INFINITY
+    if router.weighting == SOFTMAX:
+        total = tiles.exponentiate(weights, width, tiles.maximum(weights, width), 1, weights)
+    elif router.weighting == SIGMOID_SHARE:
+        total = SHARE_EPS
+        for i in range(router.chosen):
+            total += weights[i]
+    for i in range(router.chosen):
+        choices[i].weight = weights[i] / total * router.weight_scale
