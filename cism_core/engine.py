@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -35,13 +36,13 @@ from cism_core.constraints.compiler import Compiler
 from cism_core.constraints.constraint import GrammarBudget
 from cism_core.core import Core
 from cism_core.footprint import Sizes, footprint_of
-from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
+from cism_core.loading.checkpoint import Checkpoint, finish_opening
+from cism_core.loading.outline import Fetching, naming_failures, read_outline
 from cism_core.parts import Parts, build_parts, engine_info
 from cism_core.pooling import InputType, Pooled, PoolPreparer, pooling_params
 from cism_core.preparation import Prompt
 from cism_core.request import Output, Request, join_outputs, mean_nll
-from cism_core.runtime.model import Model
-from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.runtime.model import Model, read_ahead
 from cism_core.speculation.draft_model import DraftModel, load_draft_model
 from cism_core.step import Step
 from cism_core.tasks.thinking import with_thinking_budget
@@ -94,13 +95,15 @@ class Engine:
     ) -> Self:
         """Loads a Hugging Face id or a folder. `options` are the fields of `EngineOptions`."""
         checked = EngineOptions(**options)
-        checkpoint = open_checkpoint(
-            model,
-            revision=revision,
-            local_files_only=local_files_only,
-            random_weights=random_weights,
-            progress=progress,
-        )
+        with naming_failures(model):
+            outlined = read_outline(model, revision, Fetching(local_files_only, random_weights, progress))
+        with ThreadPoolExecutor(
+            1, "cism-read"
+        ) as pool:  # a tokenizer takes as long as a small model's weights
+            reading = pool.submit(read_ahead, outlined.outline, precision, threads)
+            with naming_failures(model):
+                checkpoint = finish_opening(outlined)
+        filling = reading.result()
         draft = None
         # First, so that a wrong one is refused before the long wait.
         if checked.draft_model and checkpoint.architecture.has_head:
@@ -115,6 +118,7 @@ class Engine:
             threads=threads,
             kernel=kernel,
             progress=progress,
+            filling=filling,
         )
         return cls(checkpoint, loaded, checked, revision, draft=draft, local_files_only=local_files_only)
 
@@ -177,7 +181,7 @@ class Engine:
         parts = self._core.parts
         draft = sizes(parts.draft.model) if parts.draft else None
         footprint = footprint_of(sizes(self.model), draft, parts.context_length)
-        return footprint.total_bytes(footprint.cache_mb_for(parts.cache.num_blocks * BLOCK_SIZE))
+        return footprint.total_bytes(self.info.cache_bytes / 2**20)
 
     def stats(self) -> Stats:
         """The batch and the cache now, and totals since the engine was loaded or configured."""

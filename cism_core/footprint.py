@@ -26,26 +26,25 @@ class Footprint(msgspec.Struct, frozen=True, kw_only=True):
 
     weight_bytes: int
     fixed_bytes: int  # all that the size of the cache does not change: weights, scratch and tokenizer
-    token_bytes: int  # in the cache
-    draft_token_bytes: int  # in the draft model's cache, which holds as many tokens
+    token_bytes: int  # in the cache, with a token's part of the snapshots of recurrent states
+    state_bytes: int  # of one sequence's recurrent states, in the cache
+    draft_ratio: float  # of the draft model's cache to its own
     context_length: int  # that it has, if the cache is large enough
     generates: bool
 
     def total_bytes(self, cache_mb: float) -> int:
         """All of it, once a cache of `kv_cache_mb` is full."""
-        return self.fixed_bytes + int(cache_mb * _MB * self._cache_factor)
+        return self.fixed_bytes + int(cache_mb * _MB * (1 + self.draft_ratio))
 
     def cache_mb_within(self, total_bytes: float) -> float:
         """The largest `kv_cache_mb` with which it takes no more than that."""
-        return math.floor((total_bytes - self.fixed_bytes) / self._cache_factor) / _MB
+        return math.floor((total_bytes - self.fixed_bytes) / (1 + self.draft_ratio)) / _MB
 
-    def cache_mb_for(self, tokens: int) -> float:
-        """A `kv_cache_mb` that holds a sequence of so many tokens."""
-        return math.ceil(tokens / BLOCK_SIZE) * BLOCK_SIZE * self.token_bytes / _MB
-
-    @property
-    def _cache_factor(self) -> float:
-        return 1 + self.draft_token_bytes / self.token_bytes
+    def cache_mb_for(self, tokens: int, states: int) -> float:
+        """A `kv_cache_mb` that holds so many tokens, and so many recurrent states if it has those."""
+        return (
+            math.ceil(tokens / BLOCK_SIZE) * BLOCK_SIZE * self.token_bytes + states * self.state_bytes
+        ) / _MB
 
 
 def estimate_footprint(
@@ -87,15 +86,22 @@ def footprint_of(served: Sizes, draft: Sizes | None, context_length: int | None)
     architecture = served.architecture
     context_length = min(context_length or architecture.max_context, architecture.max_context)
     fixed = served.weight_bytes + _scratch_bytes(architecture) + architecture.vocab_size * _TOKENIZER_BYTES
-    if draft:
-        fixed += draft.weight_bytes + _scratch_bytes(draft.architecture)
-        if any(cache.window for cache in architecture.caches):  # its sequences can outgrow its own cache
-            fixed += context_length * draft.token_bytes
+    token_bytes, draft_ratio = served.token_bytes, 0.0
+    if architecture.state_bytes:
+        token_bytes = 2 * token_bytes or architecture.state_bytes // BLOCK_SIZE
+    if draft:  # its cache is sized in `parts`
+        fixed += draft.weight_bytes + _scratch_bytes(draft.architecture) + 4 * draft.architecture.state_bytes
+        draft_ratio = draft.token_bytes / served.token_bytes if served.token_bytes else 0
+        if architecture.state_bytes or draft.architecture.state_bytes:
+            draft_ratio = max(draft_ratio, 0.5)
+        if not served.token_bytes or any(cache.window for cache in architecture.caches):
+            fixed += context_length * draft.token_bytes  # a sequence can be longer than its own cache
     return Footprint(
         weight_bytes=served.weight_bytes,
         fixed_bytes=fixed,
-        token_bytes=served.token_bytes,
-        draft_token_bytes=draft.token_bytes if draft else 0,
+        token_bytes=token_bytes,
+        state_bytes=architecture.state_bytes,
+        draft_ratio=draft_ratio,
         context_length=context_length,
         generates=architecture.has_head,
     )

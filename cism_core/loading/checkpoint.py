@@ -39,21 +39,25 @@ def open_checkpoint(
     """
     with naming_failures(model):
         fetching = Fetching(local_files_only, random_weights, progress)
-        outlined = read_outline(model, revision, fetching)
-        files = outlined.outline.text_files
-        tokenizer = text_files.read_tokenizer(files)
-        token_count = _count_tokens(tokenizer, outlined.outline.architecture.vocab_size)
-        bos_id, eos_ids = text_files.read_ends(files, tokenizer, token_count)
-        return Checkpoint(
-            **asdict(_with_pooler(outlined, tokenizer)),
-            tokenizer=tokenizer,
-            token_count=token_count,
-            chat_template=text_files.read_chat_template(files),
-            bos_id=bos_id,
-            eos_ids=eos_ids,
-            sampling_defaults=text_files.read_sampling_defaults(files),
-            tokenizer_digest=text_files.digest_tokenizer(files),
-        )
+        return finish_opening(read_outline(model, revision, fetching))
+
+
+def finish_opening(outlined: Outlined) -> Checkpoint:
+    """Reads the tokenizer and the other text files of a model that has been found."""
+    files = outlined.outline.text_files
+    tokenizer = text_files.read_tokenizer(files)
+    token_count = _count_tokens(tokenizer, outlined.outline.architecture.vocab_size)
+    bos_id, eos_ids = text_files.read_ends(files, tokenizer, token_count)
+    return Checkpoint(
+        **asdict(_with_pooler(outlined, tokenizer)),
+        tokenizer=tokenizer,
+        token_count=token_count,
+        chat_template=text_files.read_chat_template(files),
+        bos_id=bos_id,
+        eos_ids=eos_ids,
+        sampling_defaults=text_files.read_sampling_defaults(files),
+        tokenizer_digest=text_files.digest_tokenizer(files),
+    )
 
 
 def _count_tokens(tokenizer: Tokenizer, vocab_size: int) -> int:

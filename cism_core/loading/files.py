@@ -20,13 +20,14 @@ def absolute_path(name: str | Path) -> Path:
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, -16 or -32, with no byte-order mark and with plain newlines."""
     try:
-        with path.open("rb") as file:
-            start = file.read(4)
-        return path.read_text(json.detect_encoding(start))
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ModelError(f"cannot read {path.name}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ModelError(f"{path.name} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
+    # Text mode would take three times as long over a tokenizer.
+    return text.replace("\r\n", "\n").replace("\r", "\n") if b"\r" in data else text
 
 
 def read_json_value(path: Path) -> object:

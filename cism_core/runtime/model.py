@@ -25,8 +25,7 @@ from cism_core.runtime.kv_memory import KvMemory
 from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import Chunk, Reading, StateSave
 from cism_core.weights.calibration import KV_TOKENS, TEXTS_AT_ONCE
-from cism_core.weights.filling import fill_weights
-from cism_core.weights.packed import Weights
+from cism_core.weights.filling import Filling, fill_weights, read_weights
 from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_packing
 
 # Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
@@ -46,6 +45,11 @@ def estimate_memory(checkpoint: Outline, precision: str, kv_precision: str | Non
     return weight_bytes, kv_bytes_per_token(checkpoint.architecture, _choose_kv(precision, kv_precision))
 
 
+def read_ahead(outline: Outline, precision: str, threads: int | None) -> Filling:
+    """Reads a model's packed weights, on all of its threads but one, which may parse its tokenizer."""
+    return _read_if_room(outline, outline.choose_precision(precision), max(1, _choose_threads(threads) - 1))
+
+
 class Model:
     """A checkpoint, packed and ready to run.
 
@@ -63,7 +67,9 @@ class Model:
         threads: int | None = None,
         kernel: str = "auto",
         progress: Progress | None = None,
+        filling: Filling | None = None,
     ) -> None:
+        """`filling` is what `read_ahead` gave for the same model and precision."""
         precision = checkpoint.choose_precision(precision)
         self.architecture = checkpoint.architecture
         self.weight_bytes, self.kv_bytes_per_token = estimate_memory(checkpoint, precision, kv_precision)
@@ -76,18 +82,18 @@ class Model:
         self.kv_memory: KvMemory | None = None  # what `allocate_kv` last gave
         self.kernel = _choose_kernel(kernel)
         self.quantization = _DESCRIPTIONS[precision]
-        threads = machine.default_threads()[0] if threads is None else _checked_threads(threads)
+        threads = _choose_threads(threads)
         if precision.startswith("hybrid") and not self.architecture.has_head:
             raise SettingError(
                 f"{checkpoint.model_id} cannot write the text that 4-bit weights are calibrated on: choose "
                 "int8 or fp32."
             )
-        _check_memory(checkpoint, precision)
 
-        weights = Weights(plan_packing(checkpoint.architecture, precision))
+        filling = filling or _read_if_room(checkpoint, precision, threads)
+        weights = filling.weights
         # `cache_path` is where the packed weights are on disk, if they are.
         self.checksum, self.cache_path = fill_weights(
-            weights, checkpoint, precision, self.kernel, threads, progress
+            filling, checkpoint, precision, self.kernel, threads, progress
         )
         self.body_bits = body_bits(weights.plan)
         self.decode_bytes = decode_bytes(weights.plan)
@@ -219,13 +225,17 @@ def _choose_kernel(kernel: str) -> str:
     return kernels[0] if kernel == "auto" else kernel
 
 
+def _choose_threads(threads: int | None) -> int:
+    return machine.default_threads()[0] if threads is None else _checked_threads(threads)
+
+
 def _checked_threads(threads: int) -> int:
     if not 1 <= threads <= MAX_THREADS:
         raise SettingError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
     return threads
 
 
-def _least_memory(checkpoint: Checkpoint, precision: str) -> int:
+def _least_memory(checkpoint: Outline, precision: str) -> int:
     """With the KV cache that calibrating takes, which is also about the least that is of use."""
     weight_bytes, token_bytes = estimate_memory(checkpoint, precision)
     states = TEXTS_AT_ONCE if precision.startswith("hybrid") else 1
@@ -233,7 +243,7 @@ def _least_memory(checkpoint: Checkpoint, precision: str) -> int:
     return weight_bytes + cache_bytes + _SCRATCH_BYTES
 
 
-def _check_memory(checkpoint: Checkpoint, precision: str) -> None:
+def _check_memory(checkpoint: Outline, precision: str) -> None:
     available, needed = machine.available_memory(), _least_memory(checkpoint, precision)
     if needed > available:
         fitting = [name for name in PRECISIONS if _least_memory(checkpoint, name) <= available]
@@ -242,6 +252,11 @@ def _check_memory(checkpoint: Checkpoint, precision: str) -> None:
             f"{available >> 20:,} MB are available; "
             + (f"try --precision {fitting[0]}." if fitting else "choose a smaller model.")
         )
+
+
+def _read_if_room(outline: Outline, precision: str, threads: int) -> Filling:
+    _check_memory(outline, precision)
+    return read_weights(outline, precision, threads)
 
 
 def _call_on_pages(memory: NDArray[np.uint8], call: str) -> int:

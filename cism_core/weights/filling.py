@@ -1,42 +1,64 @@
 """Fills a model's weights by the shortest way: from a packed file, or else by packing its checkpoint."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.loading.checkpoint import Checkpoint
 from cism_core.loading.folder import PACKED_FILE
 from cism_core.loading.manifest import Manifest, damaged
-from cism_core.loading.outline import naming_failures
+from cism_core.loading.outline import Outline, naming_failures
 from cism_core.weights.calibration import calibrate
 from cism_core.weights.catalog import supersede
 from cism_core.weights.packed import Weights
 from cism_core.weights.packed_cache import PackedFile, packing_key
+from cism_core.weights.precisions import plan_packing
+
+
+class Filling(NamedTuple):
+    """A model's weights, as far as a packed file has filled them."""
+
+    weights: Weights
+    checksum: str | None  # None if they are yet to be packed
+
+
+def read_weights(outline: Outline, precision: str, threads: int) -> Filling:
+    """Allocates the weights, and reads their packed file if there is a sound one. Needs no tokenizer."""
+    weights = Weights(plan_packing(outline.architecture, precision))
+    if manifest := outline.manifest:
+        with naming_failures(outline.folder):
+            _read_prepared(weights, outline.folder, manifest, threads)
+        return Filling(weights, manifest.checksum)
+    if not _is_cached(outline, precision):
+        return Filling(weights, None)
+    return Filling(weights, PackedFile(outline, precision, weights).load(threads))
 
 
 def fill_weights(
-    weights: Weights,
+    filling: Filling,
     checkpoint: Checkpoint,
     precision: str,
     kernel: str,
     threads: int,
     progress: Progress | None,
 ) -> tuple[str, Path | None]:
-    """Fills the weights. Gives their checksum, and the file that holds them, if one does."""
-    if manifest := checkpoint.manifest:
-        with naming_failures(checkpoint.folder):
-            _read_prepared(weights, checkpoint.folder, manifest, threads)
-        return manifest.checksum, checkpoint.folder / PACKED_FILE
-    if precision == "fp32" or checkpoint.random_weights:  # packing these is as quick as reading them
-        return _pack(weights, checkpoint, kernel, threads, progress), None
+    """Packs the weights, unless they were read. Gives their checksum, and any file that holds them."""
+    weights = filling.weights
+    checksum = filling.checksum or _pack(weights, checkpoint, kernel, threads, progress)
+    if checkpoint.manifest:
+        return checksum, checkpoint.folder / PACKED_FILE
+    if not _is_cached(checkpoint, precision):
+        return checksum, None
     packed_file = PackedFile(checkpoint, precision, weights)
-    checksum = packed_file.load(threads)
-    if checksum is None:
-        checksum = _pack(weights, checkpoint, kernel, threads, progress)
-        if not packed_file.save(checksum):
-            return checksum, None
+    if not filling.checksum and not packed_file.save(checksum):
+        return checksum, None
     supersede(checkpoint, packed_file.name)
     return checksum, packed_file.path
+
+
+def _is_cached(outline: Outline, precision: str) -> bool:
+    return precision != "fp32" and not outline.random_weights  # packing those is as quick as reading them
 
 
 def _read_prepared(weights: Weights, folder: Path, manifest: Manifest, threads: int) -> None:

@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from cism_core.loading.checkpoint import Checkpoint
+from cism_core.loading.outline import Outline
 from cism_core.weights.packed import Weights
 from cism_core.weights.precisions import PRECISIONS
 
@@ -103,7 +103,7 @@ def remove_packed(path: Path) -> None:
 class PackedFile:
     """The file that holds, or will hold, a checkpoint's weights at one precision."""
 
-    def __init__(self, checkpoint: Checkpoint, precision: str, weights: Weights) -> None:
+    def __init__(self, checkpoint: Outline, precision: str, weights: Weights) -> None:
         self._checkpoint = checkpoint
         self._weights = weights
         self._key = packing_key(checkpoint.identity, weights)

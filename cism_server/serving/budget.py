@@ -10,6 +10,7 @@ _MB = 2**20
 _DEFAULT_SHARE = 0.9  # of the memory that is available at the start
 _USUAL_TOKENS = 8192  # so that a model with a short context still has room for a batch
 _LEAST_TOKENS = 1024
+_USUAL_STATES, _LEAST_STATES = 16, 4  # of a recurrent model: running sequences, and snapshots
 
 
 @dataclass(eq=False)
@@ -44,11 +45,11 @@ class MemoryBudget:
         """
         if cache_mb is not None:
             return Share(footprint.total_bytes(cache_mb))
-        usual_mb = footprint.cache_mb_for(max(footprint.context_length, _USUAL_TOKENS))
+        usual_mb = footprint.cache_mb_for(max(footprint.context_length, _USUAL_TOKENS), _USUAL_STATES)
         cache_mb = min(
             max(usual_mb, wanted_mb), self._largest_cache_mb(footprint), footprint.cache_mb_within(room)
         )
-        cache_mb = max(cache_mb, footprint.cache_mb_for(_LEAST_TOKENS))
+        cache_mb = max(cache_mb, footprint.cache_mb_for(_LEAST_TOKENS, _LEAST_STATES))
         return Share(footprint.total_bytes(cache_mb), cache_mb)
 
     def shares_at_start(self, footprints: Sequence[Footprint], cache_mb: float | None) -> list[Share]:

@@ -18,6 +18,7 @@ from cism_core import (
     is_model_folder,
     list_prepared,
     open_checkpoint,
+    outline_model,
 )
 from cism_server.serving.errors import ApiError
 from cism_server.serving.lanes import return_memory
@@ -33,10 +34,26 @@ class Listing(msgspec.Struct, frozen=True):
     """A model of the library, and how a request would load it."""
 
     recipe: Recipe
-    created: int
+    created: int  # when it was prepared, or its folder changed
+    architecture: str | None = None  # None if it cannot be opened
+
+    def outlined(self) -> "Listing":
+        """The same, with what its config says. A prepared folder has only its own precision."""
+        recipe, options = self.recipe, self.recipe.load_options
+        try:
+            outline = outline_model(
+                recipe.source,
+                revision=options.revision,
+                local_files_only=True,
+                random_weights=options.random_weights,
+            )
+        except CismError:  # a request for it is told why
+            return self
+        recipe = recipe.changed(precision=outline.prepared_precision or options.precision)
+        return Listing(recipe, self.created, outline.architecture.model_type)
 
     def read_capabilities(self) -> tuple[Capability, ...]:
-        """What it can do: nothing, if it cannot be opened. A request for it is told why."""
+        """What it can do: nothing, if it cannot be opened."""
         recipe, options = self.recipe, self.recipe.load_options
         try:
             checkpoint = open_checkpoint(
@@ -55,6 +72,7 @@ class Library:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._outlined: dict[Listing, Listing] = {}
         self._capabilities: dict[Listing, tuple[Capability, ...]] = {}
         self._reading: asyncio.Task[None] | None = None
 
@@ -120,16 +138,19 @@ class Library:
 
     def _listing(self, name: str, source: str, files: list[PreparedModel]) -> Listing:
         recipe = Recipe.of_another(name, source, self._settings, shares_precision=True)
-        recipe = recipe.changed(local_files_only=True)
+        recipe, precision = recipe.changed(local_files_only=True), recipe.load_options.precision
         if not files:
-            return Listing(recipe, int(os.path.getmtime(source)))
-        precision = recipe.load_options.precision
-        best = min(
-            files, key=lambda file: (bool(file.revision), file.state != "ready", file.precision != precision)
-        )
-        if precision == LoadOptions().precision:  # none was chosen, so it runs as it was prepared
-            recipe = recipe.as_asked(precision=best.precision)
-        return Listing(recipe.changed(revision=best.revision), int(os.path.getmtime(best.path)))
+            listing = Listing(recipe, int(os.path.getmtime(source)))
+        else:
+            best = min(
+                files, key=lambda it: (bool(it.revision), it.state != "ready", it.precision != precision)
+            )
+            if precision is LoadOptions().precision:  # none was chosen, so it runs as it was prepared
+                recipe = recipe.changed(precision=best.precision)
+            listing = Listing(recipe.changed(revision=best.revision), int(os.path.getmtime(best.path)))
+        if listing not in self._outlined:
+            self._outlined[listing] = listing.outlined()
+        return self._outlined[listing]
 
     def _folders(self) -> Iterator[tuple[str, str]]:
         """The name and the path of each model in --model-dir: NAME, or OWNER/NAME."""

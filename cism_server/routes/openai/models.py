@@ -22,7 +22,7 @@ routes = web.RouteTableDef()
 
 
 class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
-    """A model. One that is loaded says how; the others have `precision` and `capabilities` alone."""
+    """A model. One that is loaded says how; the others lack most of the optional fields."""
 
     id: str
     created: int
@@ -85,6 +85,7 @@ def _listed_card(listing: Listing, capabilities: Sequence[Capability] | None) ->
         loaded=False,
         on_demand=True,
         precision=recipe.load_options.precision,
+        architecture=listing.architecture or UNSET,
         capabilities=UNSET if capabilities is None else list(capabilities),
     )
 
