@@ -36,7 +36,7 @@ class KvMemory:
         return rows
 
     def read_block(self, block: int) -> bytes:
-        """A copy of a block. That of a full one depends only on its tokens and the model's fingerprint."""
+        """A copy of a block. What its group uses of a full one depends only on tokens and fingerprint."""
         return self.rows[block, : self.block_bytes].tobytes()
 
     def write_block(self, block: int, data: bytes | memoryview) -> None:

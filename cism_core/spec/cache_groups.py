@@ -1,6 +1,6 @@
 """Sorts the layers that cache into groups. A block of the pool holds 16 tokens of one group's layers."""
 
-import math
+from itertools import accumulate
 
 import msgspec
 
@@ -15,17 +15,32 @@ class CacheGroup(msgspec.Struct, frozen=True):
 
 
 def cache_groups(architecture: Architecture) -> list[CacheGroup]:
-    """The fewest groups that have equally many layers, so that a block which one frees suits any other.
+    """The fewest groups among those that waste least, given that any block must suit any group.
 
-    A model whose layers all have the same window, or none, has one group. One without attention has none.
+    So a group of wide layers has fewer of them. A model whose layers all have the same window, or none,
+    has one group. One without attention has none.
     """
-    by_window: dict[int | None, list[int]] = {}
+    by_window: dict[int | None, dict[int, int]] = {}  # each cache's channels, by its index
     for index, cache in enumerate(architecture.caches):
         slides = cache.window is not None and cache.window < architecture.max_context
-        by_window.setdefault(cache.window if slides else None, []).append(index)
-    size = math.gcd(*map(len, by_window.values()))
-    return [
-        CacheGroup(window, tuple(members[first : first + size]))
-        for window, members in by_window.items()
-        for first in range(0, len(members), size)
-    ]
+        by_window.setdefault(cache.window if slides else None, {})[index] = cache.heads * cache.head_size
+
+    def groups_within(room: int) -> list[CacheGroup]:
+        return [CacheGroup(window, run) for window, sizes in by_window.items() for run in _cut(sizes, room)]
+
+    widest = max((max(sizes.values()) for sizes in by_window.values()), default=0)
+    rooms = {room for sizes in by_window.values() for room in accumulate(sizes.values()) if room >= widest}
+    return groups_within(min(rooms, key=lambda room: (room * len(groups_within(room)), -room), default=0))
+
+
+def _cut(sizes: dict[int, int], room: int) -> list[tuple[int, ...]]:
+    """The indices in order, in runs whose sizes add up to `room` at most."""
+    runs: list[list[int]] = []
+    left = 0
+    for index, size in sizes.items():
+        if size > left:
+            runs.append([])
+            left = room
+        runs[-1].append(index)
+        left -= size
+    return list(map(tuple, runs))
