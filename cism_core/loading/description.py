@@ -53,7 +53,8 @@ def describe(folder: Path, stored: Collection[str] = ()) -> Description:
         raise ModelError(f"its model_type is {model_type!r}; choose one of {', '.join(sorted(FAMILIES))}")
     stated = {new: stated[old] for old, new in family.old_names.items() if stated.get(old)} | stated
     read = COMMON_FIELDS | family.reads | family.renames.keys() | _flags_with_biases(family, stored)
-    fields = {name: value for name, value in stated.items() if name in read}
+    general = {name: value for name, value in stated.items() if name not in family.own_options}
+    fields = {name: value for name, value in general.items() if name in read}
     if family.defaults.get("use_bidirectional_attention") and not fields.get("is_causal"):
         fields.pop("is_causal", None)
     refuse_unsupported(fields)
@@ -74,7 +75,7 @@ def describe(folder: Path, stored: Collection[str] = ()) -> Description:
         )
     if "auto_map" in stated:
         notices.append(f"It comes with code of its own, which is never run: it is served as {model_type}.")
-    for option in unimplemented_options(stated):
+    for option in unimplemented_options(general):
         notices.append(
             f"Its config.json sets {option}, which {model_type} models ignore, as in transformers."
         )

@@ -22,6 +22,7 @@ _SPELLED: dict[type, set[str]] = {
         *("model_type", "vocab_size", "max_context", "hidden_size", "layers", "norm", "norm_eps", "biases"),
         *("learned_positions", "has_head", "tied_head", "embedding_scale", "residual_scale", "logit_scale"),
     },
+    Layer: {"mixer", "feed_forward"},
     Attention: {
         *("heads", "kv_heads", "head_size", "scale", "rope", "window", "head_norms", "branch_norm"),
         "norm_stays",
@@ -70,7 +71,7 @@ def _spell_layer(layer: Layer, model: Architecture) -> str:
         mlp = (feed_forward.size, feed_forward.activation)
         if mlp != (model.mlp_size, model.activation):
             text += f" mlp={mlp!r}"
-    return text + _spell_rest(mixer) + _spell_rest(feed_forward)
+    return text + _spell_rest(mixer) + _spell_rest(feed_forward) + _spell_rest(layer)
 
 
 def _spell_rest(part: msgspec.Struct) -> str:

@@ -45,7 +45,7 @@ class LowRank(msgspec.Struct, frozen=True):
 class MergedTensor(StoredTensor, frozen=True):
     """A stored matrix that is read with its updates added."""
 
-    updates: tuple[LowRank, ...]
+    updates: tuple[LowRank, ...] = ()
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those rows of the sum."""

@@ -6,6 +6,7 @@ Users delete the original, so every version of this format must open for ever. V
 - config.json, and the tokenizer's and template's files, as the original had them.
 - `PACKED_FILE`: the bytes of `Weights.memory`, as in format 1 of a packed file.
 - `POOLER_FILE`, if it pools: the weights of the pooler's stages, as `0.weight`, `0.bias` and so on.
+- `TABLE_FILE`, if it has a table that is only looked up: that, unquantised, under its `TensorSpec.name`.
 
 All that was worked out from the original's weights or name is in the manifest. The rest of the architecture
 is read from config.json, and `Manifest.packing_key` proves that it still leads to the same layout.
@@ -35,6 +36,7 @@ from cism_core.spec.pooling import (
 
 VERSION = 1
 POOLER_FILE = "pooler.safetensors"
+TABLE_FILE = "table.safetensors"
 PREPARE_AGAIN = "copy the folder again, or make it again with `cism prepare --output`"
 
 
@@ -136,7 +138,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 
 def record_file(path: Path) -> FileRecord:
     """The record of a file as it is now."""
-    if path.name == PACKED_FILE:
+    if path.name in (PACKED_FILE, TABLE_FILE):
         return FileRecord(path.stat().st_size, None)
     with path.open("rb") as file:
         return FileRecord(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())

@@ -30,9 +30,9 @@ from cism_core.loading.folder import (
 )
 from cism_core.loading.hub import DEFAULT_REVISION, find_snapshot, with_owner
 from cism_core.loading.identity import FileVersion, checkpoint_identity, file_version
-from cism_core.loading.manifest import Manifest, check_files, read_manifest, read_pooler
+from cism_core.loading.manifest import TABLE_FILE, Manifest, check_files, read_manifest, read_pooler
 from cism_core.loading.safetensors import StoredTensor
-from cism_core.loading.tensors import balance_head, plain_names, random_tensors, stored_tensors
+from cism_core.loading.tensors import balance_head, plain_names, random_tensors, stored_table, stored_tensors
 from cism_core.loading.text_files import TextFiles, text_files_in
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.pooling import Pooler
@@ -47,7 +47,7 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True):
     model_id: str  # the Hugging Face id, or the folder's name
     folder: Path
     architecture: Architecture
-    tensors: Tensors  # just those that are still to be packed; values are read, and checked, on demand
+    tensors: Tensors  # those still to be packed, and any table; values are read, and checked, on demand
     random_weights: bool
     identity: str  # changes when the weights, the config or the tokenizer do
     notices: tuple[str, ...]  # what to tell the user at start-up
@@ -263,7 +263,9 @@ def _outline_prepared(place: _Place, random: bool) -> Outlined:
         model_id=place.model_id,
         folder=folder,
         architecture=architecture,
-        tensors=random_tensors(description) if random else {},
+        tensors=random_tensors(description)
+        if random
+        else stored_table(folder / TABLE_FILE, architecture.table),
         random_weights=random,
         identity=checkpoint_identity(architecture, [manifest.checksum, versions["tokenizer.json"]]),
         notices=manifest.notices + ((_RANDOM_NOTICE,) if random else ()),

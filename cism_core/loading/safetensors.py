@@ -5,7 +5,10 @@ instead of a crash.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -15,11 +18,13 @@ from numpy.typing import NDArray
 
 from cism_core.api.errors import ModelError
 from cism_core.loading.files import convert, read_json
+from cism_core.spec.tensors import Tensor
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOAT_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
 _MAX_HEADER = 100_000_000  # the format's own limit
+_ROWS_AT_ONCE = 64
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -34,6 +39,20 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+@dataclass
+class _OpenFile:
+    """A file that stays open for as long as this lives. Any thread may read it."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        try:
+            self.descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+        weakref.finalize(self, os.close, self.descriptor)
+
+
 class StoredTensor(msgspec.Struct, frozen=True):
     """Where a tensor lies. Only those whose `dtype` is in `FLOAT_SIZES` can be read."""
 
@@ -42,6 +61,11 @@ class StoredTensor(msgspec.Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    file: _OpenFile | None = None  # without one, each read opens `path`
+
+    def held_open(self) -> "StoredTensor":
+        """The same tensor, which can still be read once its file has been removed or replaced."""
+        return msgspec.structs.replace(self, file=_OpenFile(self.path))
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those rows of a matrix, or those values of a vector."""
@@ -57,12 +81,11 @@ class StoredTensor(msgspec.Struct, frozen=True):
         """`count` values from each of `starts`: (len(starts), count)."""
         size = FLOAT_SIZES[self.dtype]
         raw = np.empty((len(starts), count * size), np.uint8)
+        file = self.file or _OpenFile(self.path)
         try:
-            with self.path.open("rb") as file:
-                for start, run in zip(starts, raw, strict=True):
-                    file.seek(self.offset + start * size)
-                    if file.readinto(run.data) != run.size:
-                        raise _damaged(self.path, f"it ends inside {self.name!r}")
+            for start, run in zip(starts, raw, strict=True):
+                if os.preadv(file.descriptor, [run.data], self.offset + start * size) != run.size:
+                    raise _damaged(self.path, f"it ends inside {self.name!r}")
         except OSError as error:
             raise _unreadable(self.path, error) from None
         if self.dtype == "BF16":  # the upper half of a float32
@@ -139,6 +162,22 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[np.float32]]) -> None:
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.writelines(values.tobytes() for values in arrays.values())
+
+
+def write_matrix(path: Path, name: str, matrix: Tensor) -> None:
+    """Writes a file of one matrix, a few rows at a time: in bf16 if that loses nothing, and else in fp32."""
+
+    def pieces() -> Iterator[NDArray[np.uint32]]:
+        for start in range(0, matrix.shape[0], _ROWS_AT_ONCE):
+            yield matrix.read(start, start + _ROWS_AT_ONCE).view(np.uint32)
+
+    dtype = "F32" if any((bits & 0xFFFF).any() for bits in pieces()) else "BF16"
+    size = math.prod(matrix.shape) * FLOAT_SIZES[dtype]
+    header = msgspec.json.encode({name: _Entry(dtype, matrix.shape, (0, size))})
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for bits in pieces():
+            file.write(((bits >> 16).astype("<u2") if dtype == "BF16" else bits).tobytes())
 
 
 def _damaged(path: Path, reason: str) -> ModelError:

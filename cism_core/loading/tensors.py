@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Container
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -14,7 +15,7 @@ from cism_core.api.errors import ModelError
 from cism_core.loading.description import Description
 from cism_core.loading.families import Family
 from cism_core.loading.folder import USE_THE_ORIGINAL
-from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor
+from cism_core.loading.safetensors import FLOAT_SIZES, StoredTensor, read_header
 from cism_core.spec.tensors import Tensor, Tensors, TensorSpec
 
 # Wrapper classes put these before the names of the text model's tensors.
@@ -168,16 +169,38 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
         row = 0
         for part in sorted(parts, key=lambda part: part.expert or 0):
             offset = family.norm_offset if part.role == "norm" else 0.0
-            tensors[part.name] = _StoredPart(tensor, part.shape, row, transposed, offset)
+            source = tensor.held_open() if part.role == "table" else tensor
+            tensors[part.name] = _StoredPart(source, part.shape, row, transposed, offset)
             row += part.shape[0]
-    if found:
+    if unexplained := found.keys() - _leftovers(description):
         raise ModelError(
-            f"its weights hold {min(found)!r}, which config.json does not account for; "
+            f"its weights hold {min(unexplained)!r}, which config.json does not account for; "
             "check that they belong together, and that it is a plain text-generation model"
         )
     if isinstance(widening := tensors.get("widening"), _StoredPart):
         tensors["narrowing"] = msgspec.structs.replace(widening, shape=widening.shape[::-1], transposed=True)
     return tensors
+
+
+def stored_table(path: Path, table: TensorSpec | None) -> Tensors:
+    """A model's table, if it has one, from a file that holds it under our name."""
+    if table is None:
+        return {}
+    stored = read_header(path).get(table.name)
+    if stored is None or stored.shape != table.shape or stored.dtype not in FLOAT_SIZES:
+        raise ModelError(f"{path.name} does not hold the table that config.json implies; copy it again")
+    return {table.name: _StoredPart(stored.held_open(), table.shape, 0, False, 0.0)}
+
+
+def _leftovers(description: Description) -> set[str]:
+    """The names of the tensors that the files may hold though no layer reads them."""
+    return {
+        description.family.tensors[part].format(layer) + suffix
+        for part in description.family.leftovers
+        for layer in range(len(description.architecture.layers))
+        for suffix in (".weight", ".bias")
+        if suffix == ".weight" or part in description.architecture.biases
+    }
 
 
 def _plain_name(name: str) -> str:

@@ -8,7 +8,9 @@ cdef class Builder:
     cdef Workspace *workspace
     cdef bint quantise  # activations become 8-bit codes
     cdef bint bounded  # and those are bounded, as the weights of every projection are
-    cdef str prefix  # of the tensors of the layer that is being built
+    cdef int layer  # the number of the one that is being built
+    cdef str prefix  # of its tensors
+    cdef bint for_readouts  # the sublayer that is being built runs only for the tokens that have a readout
     cdef list cache_places  # (cache group, offset in a block) of each cache that no layer has taken yet
     cdef list state_places  # those of the strips of each state that no layer has taken yet
     cdef dict declared  # name: TensorSpec

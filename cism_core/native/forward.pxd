@@ -7,10 +7,11 @@ cdef struct Slice:  # up to `Workspace.slice_tokens` tokens of a step
     const Network *network
     const Token *tokens
     int count
+    const float *table_rows  # each token's, if the model has a table
     int first_index  # of its first token, in the step
     Selection *selections
     int selection_count
-    int kept  # rows that the last feed-forward computes
+    int kept  # rows that go on past `Network.remembering_depth`
 
 
 cdef int run_slice(Slice *piece, int threads) except -1 nogil

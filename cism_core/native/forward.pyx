@@ -1,11 +1,14 @@
 """The one forward pass, from token ids to chosen tokens, for one slice of a step."""
 
+from libc.math cimport copysignf, fabsf
 from libc.string cimport memcpy
 from openmp cimport omp_get_wtime
 
 from cism_core.native.kernels cimport UNIT, count_of
+from cism_core.native.layers.per_layer_input cimport embed_per_layer
 from cism_core.native.matmul cimport Inputs, finish_input, multiply, multiply_unit, read_row
 from cism_core.native.network cimport LOGIT_ROWS
+from cism_core.native.paged_attention cimport Token
 from cism_core.native.sampler cimport Candidate, keep_best, select_token
 from cism_core.native.team cimport Worker, parallel_for, run_team
 from cism_core.native.workspace cimport (
@@ -14,6 +17,7 @@ from cism_core.native.workspace cimport (
 
 cdef enum:
     RESCORED_UNITS = 32  # of a screened head: the units with the best logits are scored again at 8 bits
+    CAP_RUN = 1024  # logits that are capped at a time
 
 
 cdef struct Place:  # where one thread is in the pass
@@ -25,13 +29,18 @@ cdef struct Place:  # where one thread is in the pass
 
 
 cdef int run_slice(Slice *piece, int threads) except -1 nogil:
+    cdef const Network *net = piece.network
     cdef const Sublayer *sublayer
     cdef int index
-    for index in range(piece.network.sublayer_count):
-        sublayer = piece.network.sublayers + index
-        if sublayer.plan != NULL:
-            sublayer.plan(sublayer, piece.tokens, piece.count, threads)
     choose_kept_rows(piece)
+    for index in range(net.sublayer_count):
+        sublayer = net.sublayers + index
+        if sublayer.plan == NULL:
+            continue
+        if index < net.remembering_depth:
+            sublayer.plan(sublayer, piece.tokens, piece.count, threads)
+        else:
+            sublayer.plan(sublayer, net.kept_tokens, piece.kept, threads)
     return run_team(threads, forward, piece)
 
 
@@ -50,16 +59,20 @@ cdef void replay(void *context, Worker *worker) noexcept nogil:
 
 
 cdef void choose_kept_rows(Slice *piece) noexcept nogil:
-    """Only readouts see what the last layer writes, so the other tokens skip it, except while calibrating."""
-    cdef bint keeps_all = piece.network.workspace.squares != NULL
+    """Only readouts see what the last sublayers write, so other tokens skip those, except to calibrate."""
     cdef Selection *selections = piece.selections
+    cdef Token *kept_tokens = piece.network.kept_tokens
     cdef int i
-    piece.kept = piece.count if keeps_all else 0
-    for i in range(piece.selection_count):
-        if keeps_all:
+    if piece.network.workspace.squares != NULL:
+        piece.kept = piece.count
+        memcpy(kept_tokens, piece.tokens, piece.count * sizeof(Token))
+        for i in range(piece.selection_count):
             selections[i].row = selections[i].token_index - piece.first_index
-            continue
+        return
+    piece.kept = 0
+    for i in range(piece.selection_count):
         if i == 0 or selections[i].token_index != selections[i - 1].token_index:
+            kept_tokens[piece.kept] = piece.tokens[selections[i].token_index - piece.first_index]
             piece.kept += 1
         selections[i].row = piece.kept - 1
 
@@ -71,7 +84,7 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
     cdef const Workspace *workspace = &net.workspace
     cdef Frame frame = Frame(worker, workspace, piece.tokens, piece.count, True, omp_get_wtime())
     cdef Place place = Place(piece, net, NULL, NULL, NULL)
-    cdef int index, rows, last = net.sublayer_count - 1
+    cdef int index, rows
 
     if net.widening.units:
         parallel_for(worker, frame.count, embed_narrow, &place)
@@ -79,14 +92,16 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
                  workspace.stride)
     else:
         parallel_for(worker, frame.count, embed, &place)
+    if net.per_layer != NULL:
+        embed_per_layer(net.per_layer, &frame, piece.table_rows)
 
     for index in range(net.sublayer_count):
-        if index == last and piece.kept < piece.count:
+        if index == net.remembering_depth and piece.kept < piece.count:
             if not piece.kept:
                 return
             parallel_for(worker, 1, gather_kept_rows, &place)
-            frame.tokens, frame.count = NULL, piece.kept  # a feed-forward takes each row alone
-        frame.needs_branch = piece.kept or index < last - 1
+            frame.tokens, frame.count = net.kept_tokens, piece.kept
+        frame.needs_branch = piece.kept or index < net.remembering_depth - 1
         place.starting = net.sublayers + index
         parallel_for(worker, frame.count, add_branch_and_norm, &place)
         observe(&frame, place.starting.input_site, &workspace.normed, frame.count)
@@ -155,17 +170,22 @@ cdef void finish_narrow(void *context, int row, int _thread) noexcept nogil:
 
 
 cdef void gather_kept_rows(void *context, int _task, int _thread) noexcept nogil:
-    """Moves the stream and the branch of each token that has a readout to its row, which is never later."""
+    """Moves all that is held of each token that has a readout to its row, which is never later."""
     cdef const Slice *piece = (<Place *>context).piece
-    cdef const Workspace *workspace = &piece.network.workspace
-    cdef size_t row, token, size = workspace.stride * sizeof(float)
-    cdef int i
+    cdef const Network *net = piece.network
+    cdef int i, row, token
     for i in range(piece.selection_count):
-        row = piece.selections[i].row * workspace.stride
-        token = (piece.selections[i].token_index - piece.first_index) * workspace.stride
-        if row != token:
-            memcpy(workspace.stream + row, workspace.stream + token, size)
-            memcpy(workspace.branch + row, workspace.branch + token, size)
+        row, token = piece.selections[i].row, piece.selections[i].token_index - piece.first_index
+        if row == token:
+            continue
+        copy_row(net.workspace.stream, net.workspace.stride, token, row)
+        copy_row(net.workspace.branch, net.workspace.stride, token, row)
+        if net.per_layer != NULL:
+            copy_row(net.per_layer.inputs, net.per_layer.stride, token, row)
+
+
+cdef inline void copy_row(float *rows, size_t stride, int source, int target) noexcept nogil:
+    memcpy(rows + target * stride, rows + source * stride, stride * sizeof(float))
 
 
 cdef void add_branch(void *context, int token, int _thread) noexcept nogil:
@@ -178,6 +198,8 @@ cdef void add_branch(void *context, int token, int _thread) noexcept nogil:
         apply_norm(workspace, &place.finished.branch_norm, branch, workspace.hidden_size, branch)
         add_scaled(stream, branch, place.network.residual_scale, workspace.hidden_size)
         apply_norm(workspace, &place.finished.stream_norm, stream, workspace.hidden_size, stream)
+        if place.finished.stream_scale != NULL:
+            rescale(stream, place.finished.stream_scale[0], workspace.hidden_size)
 
 
 cdef void add_branch_and_norm(void *context, int token, int thread) noexcept nogil:
@@ -213,6 +235,8 @@ cdef void sample_row(void *context, int row, int thread) noexcept nogil:
         return
     if net.screen.units:
         rescore(net, row, thread, logits)
+    if net.logit_cap:  # which keeps the logits in their order, and so may follow the screening
+        cap_logits(net, logits)
     select_token(&net.vocabulary, thread, logits, (<Place *>context).selections + row)
 
 
@@ -227,3 +251,19 @@ cdef void rescore(const Network *net, int row, int thread, float *logits) noexce
     for i in range(count):
         multiply_unit(&workspace.multiplier, thread, &net.head, units[i].id, head_input(net), row, 1,
                       logits + units[i].id * UNIT, 0)
+
+
+cdef void cap_logits(const Network *net, float *logits) noexcept nogil:
+    """Replaces each x with cap * tanh(x / cap), or with NaN if it is not finite."""
+    cdef float fades[CAP_RUN]  # exp(-2 |x| / cap)
+    cdef float *x
+    cdef float cap = net.logit_cap, one = 1
+    cdef int run, i, count
+    for run in range(count_of(net.vocabulary.padded, CAP_RUN)):
+        x = logits + run * CAP_RUN
+        count = min(CAP_RUN, net.vocabulary.padded - run * CAP_RUN)
+        for i in range(count):
+            fades[i] = -fabsf(x[i])
+        net.workspace.tiles.exponentiate(fades, count, 0, 2 / cap, fades)
+        for i in range(count):
+            x[i] = copysignf(cap * (one - fades[i]) / (one + fades[i]), x[i]) + (x[i] - x[i])

@@ -1,7 +1,9 @@
 from cism_core.native.arena cimport Arena
 from cism_core.native.builder cimport Builder
 from cism_core.native.kernels cimport Tiles
+from cism_core.native.layers.per_layer_input cimport PerLayerEmbedding
 from cism_core.native.matmul cimport Inputs, Matrix
+from cism_core.native.paged_attention cimport Token
 from cism_core.native.sampler cimport Vocabulary
 from cism_core.native.workspace cimport Norm, Sublayer, Workspace
 
@@ -20,11 +22,15 @@ cdef struct Network:
     Matrix widening
     Matrix narrowing
     Inputs narrow
-    Sublayer *sublayers  # each layer's mixer, then its feed-forward
+    const PerLayerEmbedding *per_layer  # or NULL
+    Sublayer *sublayers  # in the order that they run
     int sublayer_count
+    int remembering_depth  # the sublayers from here on store nothing, so only readouts need them
+    Token *kept_tokens  # (slice_tokens,): those of a slice that go through these
     float residual_scale
     Norm final_norm
     float logit_scale
+    float logit_cap  # or 0
     Matrix head
     Matrix screen  # the head at 4 bits, if logits are screened with it and the best scored again
     int head_site

@@ -6,6 +6,7 @@ from cism_core.native.layers.decaying_sum cimport build_decaying_sum
 from cism_core.native.layers.experts cimport build_experts
 from cism_core.native.layers.matrix_memory cimport build_delta_net, build_mamba2
 from cism_core.native.layers.mlp cimport build_mlp
+from cism_core.native.layers.per_layer_input cimport build_per_layer_embedding, build_per_layer_input
 from cism_core.native.layers.short_convolution cimport build_short_convolution
 from cism_core.native.matmul cimport borrow_matrix
 from cism_core.native.paged_attention cimport KvPool, describe_pool, place_caches
@@ -13,7 +14,7 @@ from cism_core.native.sampler cimport prepare_scratch
 from cism_core.native.workspace cimport ROW_GAP, SLICE_TOKENS
 
 from cism_core.spec.experts import Experts
-from cism_core.spec.layers import Attention, Mlp
+from cism_core.spec.layers import Attention, Mlp, PerLayerInput
 from cism_core.spec.recurrent import DecayingSum, GatedDeltaNet, Mamba2, ShortConvolution
 
 
@@ -36,21 +37,32 @@ cdef void build_network(Network *network, Builder builder, object architecture, 
         network.widening = builder.matrix("widening")
         network.narrowing = builder.matrix("narrowing")
         network.narrow = builder.inputs("narrow", narrow, round_up(narrow, UNIT) + ROW_GAP)
+    if architecture.table:
+        network.per_layer = build_per_layer_embedding(builder, architecture)
 
-    sublayers = list(architecture.sublayers())
-    network.sublayer_count = len(sublayers)
-    network.sublayers = <Sublayer *>builder.arena.zeros(len(sublayers), sizeof(Sublayer))
-    cdef int index
-    for index, (layer, kind) in enumerate(sublayers):
-        builder.prefix = f"{layer}."
-        build_sublayer(network.sublayers + index, builder, kind)
-        if index:
-            network.sublayers[index - 1].following = network.sublayers + index
-    builder.prefix = ""
+    build_layers(network, builder, architecture)
     network.residual_scale = architecture.residual_scale
 
     build_head(network, builder, architecture, usable)
     builder.check_all_taken()
+
+
+cdef void build_layers(Network *network, Builder builder, object architecture) except *:
+    network.sublayer_count = len(list(architecture.sublayers()))
+    network.sublayers = <Sublayer *>builder.arena.zeros(network.sublayer_count, sizeof(Sublayer))
+    network.remembering_depth = architecture.remembering_depth
+    network.kept_tokens = <Token *>builder.arena.zeros(network.workspace.slice_tokens, sizeof(Token))
+    cdef int index = 0
+    for number, layer in enumerate(architecture.layers):
+        builder.layer, builder.prefix = number, f"{number}."
+        for kind in layer.sublayers:
+            builder.for_readouts = index >= network.remembering_depth
+            build_sublayer(network.sublayers + index, builder, kind)
+            if index:
+                network.sublayers[index - 1].following = network.sublayers + index
+            index += 1
+        network.sublayers[index - 1].stream_scale = builder.vector(builder.prefix + "layer_scale")
+    builder.prefix = ""
 
 
 cdef void build_sublayer(Sublayer *sublayer, Builder builder, object kind) except *:
@@ -69,6 +81,8 @@ cdef void build_sublayer(Sublayer *sublayer, Builder builder, object kind) excep
         build_mlp(sublayer, builder, kind)
     elif isinstance(kind, Experts):
         build_experts(sublayer, builder, kind)
+    elif isinstance(kind, PerLayerInput):
+        build_per_layer_input(sublayer, builder, kind)
     else:
         raise TypeError(f"no module of native/layers runs {type(kind).__name__}")
     if kind.norm_follows:
@@ -99,6 +113,7 @@ cdef void build_head(Network *network, Builder builder, object architecture, int
     cdef int vocab_size = architecture.vocab_size
     network.final_norm = builder.norm("final_norm")
     network.logit_scale = architecture.logit_scale
+    network.logit_cap = architecture.logit_cap or 0
     network.head = network.embedding if architecture.tied_head else builder.matrix("head")
     if architecture.has_head:
         network.head_site = builder.site(architecture.head.part)

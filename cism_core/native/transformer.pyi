@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ class Transformer:
     """A model's forward pass and its scratch. It serves one caller at a time.
 
     `weights` must hold the tensors that the architecture declares, and no other but a `screen` of the head.
+    If it declares a table, `look_up` must give its rows for some token ids.
     """
 
     def __new__(
@@ -23,6 +24,7 @@ class Transformer:
         threads: int,
         quantise_activations: bool,
         kv_precision: str,
+        look_up: Callable[[list[int]], NDArray[np.float32]] | None = None,
     ) -> Transformer: ...
     @property
     def threads(self) -> int:

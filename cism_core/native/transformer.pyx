@@ -18,16 +18,20 @@ from cism_core.spec.cache_groups import cache_groups
 
 cdef class Transformer:
     cdef Network network
-    cdef Arena arena, scratch, pool
+    cdef Arena arena, scratch, pool, table_rows
     cdef States states
     cdef dict sites
+    cdef object look_up
     cdef list windows  # of the cache groups
     cdef int max_context, token_types, blocks
     cdef bint is_encoder
     cdef readonly int threads
 
     def __cinit__(self, architecture, weights, *, int token_count, str kernel, int threads,
-                  bint quantise_activations, str kv_precision):
+                  bint quantise_activations, str kv_precision, look_up=None):
+        if architecture.table and look_up is None:
+            raise ValueError("nothing looks up the model's table")
+        self.look_up = look_up
         self.arena = Arena()
         cdef Builder builder = Builder(self.arena, architecture, weights, quantise_activations)
         self.states = States(architecture, block_bytes(architecture, kv_precision))
@@ -163,9 +167,18 @@ cdef class Transformer:
             while selections < end and selections.token_index < first + piece.count:
                 selections += 1
             piece.selection_count = selections - piece.selections
+            if self.network.per_layer != NULL:
+                piece.table_rows = self.read_table(piece.tokens, piece.count)
             run_slice(&piece, self.threads)
             first += piece.count
         return 0
+
+    cdef const float *read_table(self, const Token *tokens, int count) except NULL with gil:
+        """The tokens' rows, which last until the next call."""
+        cdef size_t columns = self.network.per_layer.layers * self.network.per_layer.size
+        self.table_rows = Arena()
+        rows = self.look_up([tokens[i].id for i in range(count)])
+        return <float *>self.table_rows.borrow(rows, "f", count * columns)
 
 
 cdef int slice_length(const Token *tokens, int count) noexcept nogil:

@@ -13,7 +13,7 @@ cdef enum:
     ROW_GAP = 16
 
 cdef enum Stage:  # what a profile tells apart, in the order of STAGE_NAMES
-    NORM, QKV, ROTATE, ATTEND, RECUR, OUTPUT, ROUTE, GATE_UP, ACTIVATE, DOWN, HEAD, SAMPLE, STAGES
+    NORM, QKV, ROTATE, ATTEND, RECUR, OUTPUT, ROUTE, GATE_UP, ACTIVATE, DOWN, PER_LAYER, HEAD, SAMPLE, STAGES
 
 
 cdef struct Norm:
@@ -57,6 +57,7 @@ cdef struct Sublayer:  # a mixer or a feed-forward, as a module of layers/ build
     Norm input_norm  # from the stream to `normed`
     bint norm_stays  # `normed` replaces the stream
     Norm branch_norm
+    const float *stream_scale  # multiplies the stream once the branch has been added; or NULL
     Norm stream_norm  # of the stream itself, once the branch has been added
     int input_site
     const Matrix *first_matrices  # those that read `normed`, which the sublayer before prefetches

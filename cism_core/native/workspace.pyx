@@ -6,7 +6,7 @@ from cism_core.native.team cimport parallel_for
 
 STAGE_NAMES = (
     "norms", "mixer input", "rotate and store", "attention", "recurrence", "mixer output",
-    "routing", "gate, up", "activation", "down", "head", "sampler",
+    "routing", "gate, up", "activation", "down", "per-layer inputs", "head", "sampler",
 )
 
 

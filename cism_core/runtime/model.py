@@ -27,6 +27,7 @@ from cism_core.spec.chunks import Chunk, Reading, StateSave
 from cism_core.weights.calibration import KV_TOKENS, TEXTS_AT_ONCE
 from cism_core.weights.filling import Filling, fill_weights, read_weights
 from cism_core.weights.precisions import PRECISIONS, body_bits, decode_bytes, plan_packing
+from cism_core.weights.table import table_reader
 
 # Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
 _ARITHMETIC = 1
@@ -118,6 +119,7 @@ class Model:
             threads=threads,
             quantise_activations=self.act_precision == "int8",
             kv_precision=self.kv_precision,
+            look_up=table_reader(checkpoint.architecture.table, checkpoint.tensors, weights.tensors),
         )
         self.state_blocks = self._transformer.state_blocks  # that hold `state_bytes`
 

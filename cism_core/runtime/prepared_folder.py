@@ -14,17 +14,19 @@ from cism_core.loading.checkpoint import Checkpoint
 from cism_core.loading.folder import MANIFEST_FILE, PACKED_FILE, TEXT_FILES
 from cism_core.loading.manifest import (
     POOLER_FILE,
+    TABLE_FILE,
     Manifest,
     encode_manifest,
     record_file,
     write_pooler,
 )
+from cism_core.loading.safetensors import write_matrix
 from cism_core.runtime.model import Model
 from cism_core.weights.packed import Weights
 from cism_core.weights.packed_cache import packing_key
 from cism_core.weights.precisions import plan_packing
 
-_OWN_FILES = frozenset({MANIFEST_FILE, PACKED_FILE, POOLER_FILE, *TEXT_FILES})
+_OWN_FILES = frozenset({MANIFEST_FILE, PACKED_FILE, POOLER_FILE, TABLE_FILE, *TEXT_FILES})
 
 
 def prepare_folder(
@@ -61,6 +63,8 @@ def _write(folder: Path, checkpoint: Checkpoint, model: Model) -> None:
         if path.exists():
             shutil.copyfile(path, folder / name)
     model.write_weights(folder / PACKED_FILE)
+    if table := checkpoint.architecture.table:
+        write_matrix(folder / TABLE_FILE, table.name, checkpoint.tensors[table.name])
     pooler = write_pooler(folder, checkpoint.pooler) if checkpoint.pooler else None
     if checkpoint.files_changed():
         raise ModelError(f"The files of {checkpoint.model_id!r} changed while it was packed; try again.")

@@ -44,12 +44,18 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     # If not 0, the embedding and the head have this many columns. One matrix widens an embedding to the
     # stream, and its transpose narrows the stream for the head.
     embedding_size: int = 0
+    logit_cap: float | None = None  # each logit x becomes cap * tanh(x / cap)
 
     def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
-        """Each mixer and feed-forward in the order that they run, with the number of its layer."""
+        """Each sublayer in the order that they run, with the number of its layer."""
         for number, layer in enumerate(self.layers):
-            yield number, layer.mixer
-            yield number, layer.feed_forward
+            for sublayer in layer.sublayers:
+                yield number, sublayer
+
+    @property
+    def remembering_depth(self) -> int:
+        """How many sublayers it takes to store all that later tokens read. Only readouts need the rest."""
+        return max(depth for depth, (_, kind) in enumerate(self.sublayers(), 1) if kind.cache or kind.states)
 
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by name, in the order of use; the embeddings, which give only rows, come last."""
@@ -57,10 +63,14 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         if self.embedding_size:
             shape = (self.hidden_size, self.embedding_size)
             weights.append(TensorSpec("widening", shape, "projection", sensitivity="everywhere"))
+        if self.table:
+            shape = (self.table.shape[1], self.hidden_size)
+            weights.append(TensorSpec("per_layer_projection", shape, "projection", "embedded", "everywhere"))
+            weights.append(TensorSpec("per_layer_norm", (self.per_layer_size,), "norm"))
         weights += [
             replace(spec, layer=number, site=spec.site and f"{number}.{spec.site}")
-            for number, sublayer in self.sublayers()
-            for spec in sublayer.tensors(self.hidden_size)
+            for number, layer in enumerate(self.layers)
+            for spec in layer.tensors(self.hidden_size)
         ]
         weights.append(TensorSpec("final_norm", (self.hidden_size,), "norm"))
         if self.embedding_size:
@@ -76,6 +86,8 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         if self.token_types:
             shape = (self.token_types, self.hidden_size)
             weights.append(TensorSpec("type_embedding", shape, "position_embedding"))
+        if self.table:
+            weights.append(self.table)
 
         specs = []
         for weight in weights:
@@ -91,6 +103,18 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         return TensorSpec(
             part, (self.vocab_size, self.embedding_size or self.hidden_size), "head", "head_input"
         )
+
+    @property
+    def per_layer_size(self) -> int:
+        """The channels of a token's embedding for each layer; or 0."""
+        per_layer_input = self.layers[0].per_layer_input
+        return per_layer_input.size if per_layer_input else 0
+
+    @property
+    def table(self) -> TensorSpec | None:
+        """The table of those embeddings. Each is mixed with a projection of the token's main one."""
+        shape = (self.vocab_size, len(self.layers) * self.per_layer_size)
+        return TensorSpec("per_layer_table", shape, "table") if self.per_layer_size else None
 
     @property
     def is_encoder(self) -> bool:

@@ -22,6 +22,13 @@ class Rope(msgspec.Struct, frozen=True):
     magnitude: float = 1.0  # multiplies cosine and sine
 
 
+class QueryGrowth(msgspec.Struct, frozen=True):
+    """Sharpens attention in long contexts: multiplies a query by 1 + rate * ln(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
 class KvShape(msgspec.Struct, frozen=True):
     """What a layer caches of each token: a key and a value for each of `heads`."""
 
@@ -85,6 +92,9 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     # A sigmoid scales what was attended to: one for each head, or one for each channel. Those of the channels
     # come from the query matrix, in which each head's rows are followed by as many for its gates.
     gates: Literal["none", "heads", "channels"] = "none"
+    value_norm: bool = False  # each head's value is normed, with no weight
+    query_growth: QueryGrowth | None = None
+    kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it makes none
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         """Its tensors in their order of use, without their biases."""
@@ -92,22 +102,24 @@ class Attention(Sublayer, frozen=True, kw_only=True):
         yield TensorSpec("attention_norm", (hidden_size,), "norm")
         query_rows = 2 * queries if self.gates == "channels" else queries
         yield TensorSpec("query", (query_rows, hidden_size), "projection", "attention_input")
-        yield TensorSpec("key", (keys, hidden_size), "projection", "attention_input")
-        yield TensorSpec("value", (keys, hidden_size), "projection", "attention_input", "everywhere")
+        if self.kv_source is None:
+            yield TensorSpec("key", (keys, hidden_size), "projection", "attention_input")
+            yield TensorSpec("value", (keys, hidden_size), "projection", "attention_input", "everywhere")
         if self.gates == "heads":
             shape = (self.heads, hidden_size)
             yield TensorSpec("head_gates", shape, "projection", "attention_input", "everywhere")
         if self.head_norms:
             yield TensorSpec("query_norm", (self.head_size,), "norm")
+        if self.head_norms and self.kv_source is None:
             yield TensorSpec("key_norm", (self.head_size,), "norm")
         yield TensorSpec("output", (hidden_size, queries), "projection", "attended")
         if self.branch_norm:
             yield TensorSpec("output_norm", (hidden_size,), "norm")
 
     @property
-    def cache(self) -> KvShape:
-        """The keys and values of the positions so far."""
-        return KvShape(self.kv_heads, self.head_size, self.window)
+    def cache(self) -> KvShape | None:
+        """The keys and values of the positions so far, unless they are another layer's."""
+        return KvShape(self.kv_heads, self.head_size, self.window) if self.kv_source is None else None
 
     @property
     def multiplications_per_position(self) -> int:
@@ -150,11 +162,43 @@ class Mlp(Sublayer, frozen=True, kw_only=True):
             yield TensorSpec("down_norm", (hidden_size,), "norm")
 
 
+class PerLayerInput(Sublayer, frozen=True, kw_only=True):
+    """Brings the token in again: output(activation(gate) * its embedding for this layer).
+
+    The gate reads the stream unnormed. If one layer of a model has this, all do, and at one size.
+    """
+
+    size: int
+    activation: Activation
+
+    def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        """Its tensors in their order of use. The matrices are too small to be worth 4 bits."""
+        yield TensorSpec("per_layer_gate", (self.size, hidden_size), "projection", "stream", "everywhere")
+        yield TensorSpec(
+            "per_layer_output", (hidden_size, self.size), "projection", "gated_input", "everywhere"
+        )
+        yield TensorSpec("per_layer_output_norm", (hidden_size,), "norm")
+
+
 class Layer(msgspec.Struct, frozen=True):
     """One layer of a model. Any of its settings may differ from the next layer's."""
 
     mixer: Sublayer
     feed_forward: Sublayer
+    per_layer_input: PerLayerInput | None = None
+    scaled: bool = False  # it ends by multiplying the stream by a number of its own
+
+    @property
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        """Those that it has, in the order that they run."""
+        return self.mixer, self.feed_forward, *([self.per_layer_input] if self.per_layer_input else [])
+
+    def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        """Its tensors in their order of use, without their biases."""
+        for sublayer in self.sublayers:
+            yield from sublayer.tensors(hidden_size)
+        if self.scaled:
+            yield TensorSpec("layer_scale", (1,), "parameter")
 
     @property
     def rope(self) -> Rope | None:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A "parameter" is any other flat list of numbers, which stay in fp32. So does the matrix of a "router".
+# A "table" is not packed: its rows are read from the checkpoint as steps need them.
 TensorRole = Literal[
-    "projection", "norm", "bias", "parameter", "router", "embedding", "position_embedding", "head"
+    "projection", "norm", "bias", "parameter", "router", "embedding", "position_embedding", "head", "table"
 ]
 # Where a projection stays at 8 bits in a 4-bit model: there, 8 bits cut the KL divergence most for their
 # size, as measured on SmolLM2 and Granite.

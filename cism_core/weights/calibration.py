@@ -22,6 +22,7 @@ from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import BLOCK_SIZE, Chunk, Readout, Sampler, StateSave
 from cism_core.weights.packed import Importance, Weights
 from cism_core.weights.precisions import Placement
+from cism_core.weights.table import table_reader
 
 _KV_PRECISION = "fp16"  # whichever the model will run with, so that one packed file serves all
 _SEED = 0
@@ -46,6 +47,7 @@ def calibrate(
         threads=threads,
         quantise_activations=True,
         kv_precision=_KV_PRECISION,
+        look_up=table_reader(checkpoint.architecture.table, checkpoint.tensors, weights.tensors),
     )
     blocks = KV_TOKENS // BLOCK_SIZE * len(cache_groups(checkpoint.architecture))
     blocks += TEXTS_AT_ONCE * transformer.state_blocks

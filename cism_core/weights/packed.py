@@ -16,6 +16,7 @@ from cism_core.native.packed import PLANES, Packed
 from cism_core.native.packing import pack
 from cism_core.spec.tensors import Tensors
 from cism_core.weights.precisions import Placement
+from cism_core.weights.table import sum_rows
 
 Importance = Mapping[str, NDArray[np.float32]]  # by name: the weight of each column's squared error
 
@@ -50,7 +51,9 @@ class Weights:
         done, total = 0, sum(place.size for place in self.plan)
         for place in self.plan:
             source, out = sources[place.source.name], self.tensors[place.name]
-            if len(place.source.shape) == 1:
+            if place.source.role == "table":
+                sum_rows(source, out)
+            elif len(place.source.shape) == 1:
                 out.data.view(np.float32)[: place.source.shape[0]] = source.read()
             else:
                 rows, columns = place.source.shape

@@ -11,6 +11,7 @@ from cism_core.native.matmul import packed_bytes
 from cism_core.native.packed import PLANES, Format
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.tensors import TensorSpec
+from cism_core.weights.table import ROW_SUM
 
 BODY_FORMATS: dict[str, Format] = {"fp32": "fp32", "int8": "int8", "hybrid-int4": "int4", "hybrid-fp4": "fp4"}
 PRECISIONS: tuple[str, ...] = get_args(Precision)
@@ -27,6 +28,8 @@ class Placement(msgspec.Struct, frozen=True):
     def extent(self) -> tuple[int, int]:
         """Bytes of data, and bytes in each plane."""
         shape = self.source.shape
+        if self.source.role == "table":
+            return -(-shape[0] // 32) * 32 * ROW_SUM.itemsize, 0
         if len(shape) == 1:
             return -(-shape[0] // 32) * 32 * 4, 0  # plain floats, padded as a matrix's rows are
         return packed_bytes(self.format, *shape)

@@ -50,7 +50,7 @@ def files(folder):
     return sorted(folder.glob("blocks/*.kv"), key=lambda path: -path.stat().st_mtime_ns)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3", "gemma4"])
 def test_a_prompt_outlasts_a_restart_and_gives_the_same_bits(ask, name):
     (cold, none), (warm, cached) = ask(name=name), ask(name=name)
     assert (warm, none, cached) == (cold, 0, 192)

@@ -29,6 +29,22 @@ def test_groups_follow_from_the_layers_windows(tiny_llama, windows, expected):
     assert [(group.window, group.members) for group in groups] == expected
 
 
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([32, 32, 32, 32, 64] * 3, [6, 6, 3]),
+        ([32, 32, 32, 32, 32, 64] * 4, [4, 4, 4, 4, 4, 2, 2]),
+        ([32, 32, 32, 32, 60], [2, 2, 1]),  # a sixteenth of the last block is spare
+    ],
+)
+def test_a_group_of_wider_layers_has_fewer_of_them(tiny_llama, sizes, expected):
+    architecture = open_checkpoint(tiny_llama).architecture
+    layer = architecture.layers[0]
+    mixers = (replace(layer.mixer, head_size=size, window=9 if size == 32 else None) for size in sizes)
+    groups = cache_groups(replace(architecture, layers=tuple(replace(layer, mixer=m) for m in mixers)))
+    assert [len(group.members) for group in groups] == expected
+
+
 @pytest.mark.parametrize(("name", "context"), [("gemma3-sections", 640), ("mistral", 4096)])
 def test_a_context_longer_than_the_pool_gives_the_bits_of_a_whole_cache(load, tiny_model, name, context):
     engine = with_blocks(load(name, prefill_chunk_tokens=90), 20)  # chunks are longer than the windows
@@ -41,7 +57,13 @@ def test_a_context_longer_than_the_pool_gives_the_bits_of_a_whole_cache(load, ti
 
 @pytest.mark.parametrize(
     ("name", "kv"),
-    [("gemma3-sections", "fp16"), ("gemma3-sections", "int8"), ("qwen2", "fp32"), ("mistral", "int8")],
+    [
+        ("gemma3-sections", "fp16"),
+        ("gemma3-sections", "int8"),
+        ("qwen2", "fp32"),
+        ("mistral", "int8"),
+        ("gemma4", "int8"),
+    ],
 )
 def test_a_crowd_whose_windows_slide_under_pressure_gives_each_the_bits_it_gets_alone(
     load, tiny_model, name, kv

@@ -19,6 +19,8 @@ def another(value):
             return value ^ {"up"}
         case Rope():
             return None
+        case None:
+            return 1
 
 
 def with_another(struct, field):

@@ -115,12 +115,14 @@ def test_every_number_of_rows_in_a_step(tiny_llama, precision):
 
 @pytest.mark.parametrize("positions", [[299], [0, 1, 7, 7, 255], [3, 3, 3, 256, 298]])
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_readouts_do_not_depend_on_which_other_positions_have_one(tiny_llama, precision, positions):
-    model = load(tiny_llama, precision=precision)
+@pytest.mark.parametrize("name", ["llama", "gemma4"])  # whose last layers, attention and all, store nothing
+def test_readouts_do_not_depend_on_which_other_positions_have_one(tiny_model, name, precision, positions):
+    model = load(tiny_model(name), precision=precision)
     tokens = random_tokens(300)
     (expected,) = logits_of(model, [tokens])
     model.allocate_kv(19)  # without the keys and values of that run
     found = np.zeros_like(expected[positions])
     readouts = [Readout(position, logits=row) for position, row in zip(positions, found, strict=True)]
-    model.run([Chunk(array("i", tokens), 0, 300, [array("i", range(19))], readouts)])
+    tables = [array("i", range(19 * group, 19 * (group + 1))) for group in range(len(model.cache_windows))]
+    model.run([Chunk(array("i", tokens), 0, 300, tables, readouts)])
     assert_same_bits(found, expected[positions])

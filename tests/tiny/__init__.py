@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tests.tiny import vocabulary
 from tests.tiny.experts import EXPERT_MODELS
+from tests.tiny.gemma4 import GEMMA4_MODELS
+from tests.tiny.ministral import MINISTRAL_MODELS
 from tests.tiny.model import GRANITE, Tiny, like_llama
 from tests.tiny.recurrent import RECURRENT_MODELS
 from tests.tiny.weights import encode_safetensors
@@ -170,6 +172,8 @@ TINY_MODELS = {
     **RELEASED_MODELS,
     **RECURRENT_MODELS,
     **EXPERT_MODELS,
+    **GEMMA4_MODELS,
+    **MINISTRAL_MODELS,
 }
 
 

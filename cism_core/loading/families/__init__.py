@@ -4,8 +4,10 @@ from cism_core.loading.families.dense import DENSE_FAMILIES
 from cism_core.loading.families.encoders import ENCODER_FAMILIES
 from cism_core.loading.families.family import Family
 from cism_core.loading.families.fwkv import FWKV_FAMILIES
+from cism_core.loading.families.gemma4 import GEMMA4_FAMILIES
 from cism_core.loading.families.granite import GRANITE_FAMILIES
 from cism_core.loading.families.lfm import LFM_FAMILIES
+from cism_core.loading.families.ministral import MINISTRAL_FAMILIES
 from cism_core.loading.families.qwen3_5 import QWEN3_5_FAMILIES
 
 __all__ = ["ENCODER_FAMILIES", "FAMILIES", "Family"]
@@ -13,6 +15,8 @@ __all__ = ["ENCODER_FAMILIES", "FAMILIES", "Family"]
 FAMILIES: dict[str, Family] = {
     **DENSE_FAMILIES,
     **FWKV_FAMILIES,
+    **GEMMA4_FAMILIES,
+    **MINISTRAL_FAMILIES,
     **GRANITE_FAMILIES,
     **LFM_FAMILIES,
     **QWEN3_5_FAMILIES,

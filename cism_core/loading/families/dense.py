@@ -6,6 +6,7 @@ from typing import Any
 from cism_core.loading.config import Config
 from cism_core.loading.families.family import (
     BIAS_FLAGS,
+    BRANCH_NORMS,
     HEAD_NORMS,
     LLAMA_LIKE,
     LLAMA_TENSORS,
@@ -14,6 +15,7 @@ from cism_core.loading.families.family import (
     Positioning,
     layer_windows,
     per_layer,
+    sliding_layers,
     unrotated_layers,
 )
 from cism_core.loading.files import convert
@@ -21,11 +23,6 @@ from cism_core.loading.rope import build_rope
 
 _QWEN_WINDOWS = WINDOW_FIELDS | {"use_sliding_window", "max_window_layers"}
 _QKV = ("query", "key", "value")
-
-
-def _sliding_layers(config: Config) -> list[Positioning]:
-    rope = build_rope(config)
-    return [Positioning(rope, window) for window in layer_windows(config, [True] * config.num_hidden_layers)]
 
 
 def _qwen_layers(config: Config) -> list[Positioning]:
@@ -83,24 +80,20 @@ _GEMMA = Family(
     layers=_gemma_layers,
     attention_scale=lambda config: 1 / math.sqrt(config.query_pre_attn_scalar),
     scales=lambda config: {"embedding_scale": math.sqrt(config.hidden_size)},
-    tensors=LLAMA_TENSORS
-    | HEAD_NORMS
-    | {
-        "output_norm": "layers.{}.post_attention_layernorm",
-        "mlp_norm": "layers.{}.pre_feedforward_layernorm",
-        "down_norm": "layers.{}.post_feedforward_layernorm",
-    },
+    tensors=LLAMA_TENSORS | HEAD_NORMS | BRANCH_NORMS,
     norm_offset=1.0,
+)
+_MISTRAL = Family(
+    reads=LLAMA_LIKE | WINDOW_FIELDS,
+    defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    layers=sliding_layers,
 )
 _QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
 DENSE_FAMILIES = {
     "llama": Family(),
-    "mistral": Family(
-        reads=LLAMA_LIKE | WINDOW_FIELDS,
-        defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-        layers=_sliding_layers,
-    ),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "smollm3": Family(
         reads=LLAMA_LIKE
         | BIAS_FLAGS
@@ -132,7 +125,7 @@ DENSE_FAMILIES = {
             "rms_norm_eps": 1e-5,
             "original_max_position_embeddings": 4096,
         },
-        layers=_sliding_layers,
+        layers=sliding_layers,
         tensors=LLAMA_TENSORS
         | dict.fromkeys(_QKV, "layers.{}.self_attn.qkv_proj")
         | dict.fromkeys(("gate", "up"), "layers.{}.mlp.gate_up_proj"),

@@ -36,6 +36,11 @@ LLAMA_TENSORS = {
     "down": "layers.{}.mlp.down_proj",
 }
 HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
+BRANCH_NORMS = {  # as Gemma names them
+    "output_norm": "layers.{}.post_attention_layernorm",
+    "mlp_norm": "layers.{}.pre_feedforward_layernorm",
+    "down_norm": "layers.{}.post_feedforward_layernorm",
+}
 # Config fields beyond `COMMON_FIELDS`.
 LLAMA_LIKE = frozenset(
     {
@@ -94,6 +99,12 @@ def full_layers(config: Config) -> list[Positioning]:
     return [Positioning(build_rope(config))] * config.num_hidden_layers
 
 
+def sliding_layers(config: Config) -> list[Positioning]:
+    """Every layer has the config's rope and its window, unless `layer_types` says otherwise."""
+    rope = build_rope(config)
+    return [Positioning(rope, window) for window in layer_windows(config, [True] * config.num_hidden_layers)]
+
+
 def unrotated_layers(config: Config) -> list[Positioning]:
     """No layer has a rope or a window."""
     return [Positioning(None)] * config.num_hidden_layers
@@ -116,6 +127,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     aliases: Mapping[str, str] = {}  # pieces of tensors' names that some checkpoints have, to those used here
     other_names: Mapping[str, str] = {}  # as `tensors`, but whole: for parts that are also saved another way
     changes: tuple[Change, ...] = ()  # applied in order, to layers that all have attention and an MLP
+    own_options: frozenset[str] = frozenset()  # that `config.py` would refuse, and `changes` deal with
     notice: str | None = None  # what to tell the user at start-up
     biases: tuple[str, ...] = ()  # parts that have one whatever the config says
     norm_offset: float = 0.0  # added to stored norm weights
@@ -125,4 +137,5 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     first_norm: str | None = None  # the tensor of layer 0's `attention_norm`, if it breaks the pattern
     first_position: Callable[[Config], int] = lambda _: 0
     unused: str | None = None  # a pattern for stored tensors that serve other uses of the model
+    leftovers: tuple[str, ...] = ()  # parts that may be stored even for the layers that lack them
     classifier: Classifier = Classifier("lasttoken", "score")

@@ -1,6 +1,6 @@
 """Attention as a mixer: the projections and the rotation around `paged_attention`."""
 
-from libc.math cimport cos, sin
+from libc.math cimport cos, log1p, sin
 from libc.string cimport memcpy, memset
 
 from cism_core.native.kernels cimport CISM_SIGMOID, UNIT, round_up
@@ -18,7 +18,7 @@ from cism_core.native.workspace cimport (
 from cism_core.spec.layers import TwoWayAttention
 
 
-cdef struct Rotation:  # shared by the layers that have the same rope
+cdef struct Rotation:  # shared by the layers that have the same rope, and see the same tokens
     int pairs
     const float *frequencies
     float magnitude
@@ -30,11 +30,14 @@ cdef struct AttentionLayer:
     int query_stride  # from one head's query to the next. Between them lie the channels' gates, if any.
     Norm query_norm
     Norm key_norm
+    Norm value_norm
     Matrix output
     float scale
+    double growth_rate  # of that scale, as `QueryGrowth` has it; or 0
+    int growth_period
     const Rotation *rotation  # or NULL
     bint finds_turns  # it is the first layer with this rotation
-    PagedAttention *paged  # shared by the layers that have the same heads
+    PagedAttention *paged  # shared by the layers that have the same heads, and see the same tokens
     LayerCache cache
 
     float *projected  # (tokens, queries + keys + values)
@@ -59,15 +62,19 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     layer.query_stride = kind.head_size * (2 if kind.gates == "channels" else 1)
     layer.query_norm = builder.norm("query_norm")
     layer.key_norm = builder.norm("key_norm")
+    if kind.value_norm:
+        layer.value_norm.weight = build_ones(builder, kind.head_size)
     layer.output = builder.matrix("output")
     layer.scale = kind.scale
+    if kind.query_growth is not None:
+        layer.growth_rate, layer.growth_period = kind.query_growth.rate, kind.query_growth.period
     if kind.rope is not None:
         if 2 * len(kind.rope.frequencies) > kind.head_size:
             raise ValueError("the rotation is wider than a head")
-        layer.finds_turns = not builder.has_shared(kind.rope)
+        layer.finds_turns = not builder.has_shared((kind.rope, builder.for_readouts))
         layer.rotation = build_rotation(builder, kind.rope)
 
-    heads = ("heads", kind.heads, kind.kv_heads, kind.head_size)
+    heads = ("heads", kind.heads, kind.kv_heads, kind.head_size, builder.for_readouts)
     cdef bint first_with_heads = not builder.has_shared(heads)
     layer.paged = <PagedAttention *>builder.shared(heads, sizeof(PagedAttention))
     if first_with_heads:
@@ -75,10 +82,7 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
                           workspace.slice_tokens)
         builder.reserve_scratch(max(attention_scratch(layer.paged), <size_t>3 * layer.paged.width))
         sublayer.plan = plan_attention
-    cache_group, offset = builder.cache_places[0]
-    layer.cache = LayerCache(cache_group, offset, kind.window or 0)
-    if not isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
-        del builder.cache_places[0]
+    layer.cache = place_cache(builder, kind)
 
     layer.projected_stride = UNIT * sum([layer.qkv[i].units for i in range(4)]) + ROW_GAP
     layer.projected = builder.rows("projected", layer.projected_stride)
@@ -94,9 +98,33 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
     sublayer.run = run_attention
 
 
+cdef LayerCache place_cache(Builder builder, object kind) except *:
+    """Takes the next place in the pool, or finds that of the layer whose keys and values this one reads."""
+    owner = ("cache", builder.layer if kind.kv_source is None else kind.kv_source, kind.kv_heads,
+             kind.head_size, kind.window)
+    if kind.kv_source is not None and not builder.has_shared(owner):
+        raise ValueError("no earlier layer has such keys and values to share")
+    cdef LayerCache *cache = <LayerCache *>builder.shared(owner, sizeof(LayerCache))
+    if kind.kv_source is None:
+        cache_group, offset = builder.cache_places[0]
+        cache[0] = LayerCache(cache_group, offset, kind.window or 0)
+        if not isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
+            del builder.cache_places[0]
+    return cache[0]
+
+
+cdef const float *build_ones(Builder builder, int size) except NULL:
+    """The weight of a norm that has none, padded with zeros as the others are."""
+    cdef float *ones = <float *>builder.shared(("ones", size), round_up(size, UNIT) * sizeof(float))
+    cdef int i
+    for i in range(size):
+        ones[i] = 1
+    return ones
+
+
 cdef const Rotation *build_rotation(Builder builder, object rope) except NULL:
     cdef int i, pairs = len(rope.frequencies)
-    cdef Rotation *rotation = <Rotation *>builder.shared(rope, sizeof(Rotation))
+    cdef Rotation *rotation = <Rotation *>builder.shared((rope, builder.for_readouts), sizeof(Rotation))
     cdef float *frequencies = <float *>builder.shared((rope, "frequencies"), pairs * sizeof(float))
     for i in range(pairs):
         frequencies[i] = rope.frequencies[i]
@@ -151,7 +179,7 @@ cdef void find_turns(void *context, int token, int _thread) noexcept nogil:
 
 
 cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
-    """For one token and KV head: rotates the queries and the key, and stores the key and value."""
+    """For one token and KV head: rotates and stores the queries, and any key and value of its own."""
     cdef const AttentionLayer *layer = (<AttentionCall *>context).layer
     cdef const Frame *frame = (<AttentionCall *>context).frame
     cdef const Workspace *workspace = frame.workspace
@@ -163,13 +191,19 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
     cdef float *rotated = workspace.scratch + thread * workspace.scratch_stride
     cdef float *value = rotated + width
     cdef float *spare = value + width
+    cdef float scale = layer.scale
+    if layer.growth_rate:
+        scale *= 1 + layer.growth_rate * log1p(frame.tokens[token].position // layer.growth_period)
     for head in range(kv_head * group, (kv_head + 1) * group):
-        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * layer.query_stride,
-                    layer.scale, spare, rotated)
+        rotate_head(workspace, layer, &layer.query_norm, token, queries + head * layer.query_stride, scale,
+                    spare, rotated)
         store_query(layer.paged, token, head, rotated, spare)
+    if not layer.qkv[1].units:
+        return
     rotate_head(workspace, layer, &layer.key_norm, token, keys + kv_head * size, 1, spare, rotated)
     memcpy(value, values + kv_head * size, size * sizeof(float))
     pad_head(layer.paged, value)
+    apply_norm(workspace, &layer.value_norm, value, size, value)
     store_kv(layer.paged, &layer.cache, kv_head, frame.tokens + token, rotated, value, spare)
 
 

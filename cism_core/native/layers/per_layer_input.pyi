@@ -1,0 +1,1 @@
+"""Per-layer inputs. It has no Python names: `network` and `forward` cimport it."""
