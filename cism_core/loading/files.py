@@ -20,14 +20,26 @@ def absolute_path(name: str | Path) -> Path:
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, -16 or -32, with no byte-order mark and with plain newlines."""
     try:
+        return read_utf8(path).decode()
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error) from None
+
+
+def read_utf8(path: Path) -> bytes:
+    """The same text in UTF-8. A file that is so already is not checked, which is far quicker."""
+    try:
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding).encode()
     except OSError as error:
         raise ModelError(f"cannot read {path.name}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise ModelError(f"{path.name} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
-    # Text mode would take three times as long over a tokenizer.
-    return text.replace("\r\n", "\n").replace("\r", "\n") if b"\r" in data else text
+        raise _not_utf8(path, error) from None
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _not_utf8(path: Path, error: UnicodeDecodeError) -> ModelError:
+    return ModelError(f"{path.name} is not UTF-8 at byte {error.start}; save it as UTF-8")
 
 
 def read_json_value(path: Path) -> object:

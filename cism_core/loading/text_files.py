@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from cism_core.host.heap import trim_heap
-from cism_core.loading.files import convert, read_json, read_text
+from cism_core.loading.files import convert, read_json, read_text, read_utf8
 from cism_core.loading.folder import TEXT_FILES, TOKENIZER_FILES
 from cism_core.text.encoders import AddedToken
 from cism_core.text.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ def read_tokenizer(files: TextFiles) -> Tokenizer:
             text = token.get("content") if isinstance(token, dict) else token
             named[name] = convert(text, str, f"{name} of the tokenizer")
     added = convert(fields, _TokenizerConfig, "tokenizer_config.json").added_tokens_decoder
-    tokenizer = Tokenizer(read_text(files["tokenizer.json"]), named, [added[n] for n in sorted(added)])
+    tokenizer = Tokenizer(read_utf8(files["tokenizer.json"]), named, [added[n] for n in sorted(added)])
     trim_heap()  # parsing frees more memory than the tokenizer keeps
     return tokenizer
 
@@ -64,7 +64,7 @@ def digest_tokenizer(files: TextFiles) -> str:
     digest = hashlib.sha256()
     for name in TOKENIZER_FILES:
         if files[name].exists():
-            digest.update(read_text(files[name]).encode())
+            digest.update(read_utf8(files[name]))
     return digest.hexdigest()
 
 

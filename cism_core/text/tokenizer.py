@@ -63,12 +63,15 @@ class Tokenizer:
     Long input is handled in pieces, mostly without the GIL. Setting `cancel` raises `AbortedError`.
     """
 
-    def __init__(self, source: str, named: Mapping[str, str], added: Sequence[AddedToken] = ()) -> None:
+    def __init__(
+        self, source: str | bytes, named: Mapping[str, str], added: Sequence[AddedToken] = ()
+    ) -> None:
         """`source` is tokenizer.json. `named` maps roles such as "bos_token" to their text."""
         try:
-            outline = msgspec.json.decode(source, type=_Skeleton)
+            data = source.encode() if isinstance(source, str) else source
+            outline = msgspec.json.decode(data, type=_Skeleton)
             all_added = [*outline.added_tokens, *added]
-            self._new_encoder = partial(Encoder, source.encode(), all_added, list(named.values()))
+            self._new_encoder = partial(Encoder, data, all_added, list(named.values()))
             self._encoder = self._new_encoder()
         except (ValueError, RecursionError) as error:
             reason = str(error).partition("\n")[0]
