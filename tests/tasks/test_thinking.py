@@ -81,6 +81,14 @@ def test_drafts_and_preemption_change_no_bit(thinker, load, structure):
     assert crowded.stats().preemptions and crowded.stats().spec_accepted
 
 
+def test_a_recurrent_state_follows_a_draft_that_the_budget_cuts(load):
+    engine = load("qwen3.5", chat_template=tiny.template("tagged", "thinking"))
+    for budget in range(20, 24):
+        plain, drafted = (reply(engine, budget, logit_bias={88: 100}, logprobs=0, spec_k=k) for k in (0, 8))
+        assert (thoughts_in(engine, drafted), drafted.logprobs) == (budget, plain.logprobs)
+    assert engine.stats().spec_accepted
+
+
 @pytest.mark.parametrize(
     ("effort", "default", "asked", "max_tokens", "expected"),
     [
