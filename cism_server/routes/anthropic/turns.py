@@ -104,6 +104,8 @@ class History:
         text = _paragraphs(
             [self._block_text(*placed) for placed in blocks if placed[0].type != "tool_result"]
         )
+        if role == "system":  # where a proxy may have put the system prompt
+            text = _without_billing_line(text)
         self.messages += results
         if text or not results:
             self.messages.append({"role": role, "content": text})

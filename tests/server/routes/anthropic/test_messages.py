@@ -206,7 +206,9 @@ async def test_documents_of_text_are_read(client):
     ],
 )
 async def test_the_billing_line_is_dropped(client, system):
-    assert await prompt_of(client, system=system) == await prompt_of(client, system="Be brief.")
+    expected = await prompt_of(client, system="Be brief.")
+    assert await prompt_of(client, system=system) == expected
+    assert await prompt_of(client, messages=[{"role": "system", "content": system}, *HELLO]) == expected
 
 
 async def test_what_an_agent_sends_is_served_and_what_is_skipped_is_named(client):
