@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from typing import NamedTuple
 
 from cism_core.api.errors import ModelError
 from cism_core.cache.block_files import BlockFiles
@@ -17,8 +17,17 @@ from cism_core.runtime.kv_memory import KvMemory
 FLUSH_SECONDS = 5.0  # the longest that closing waits for writes
 _MOST_WAITING = 1024  # sequences whose blocks are yet to be written; beyond that, the oldest go unsaved
 _WARN_SECONDS = 60.0
+_EXTRA_AGE_NS = 24 * 3600 * 10**9
 
 _log = logging.getLogger("cism")
+
+
+class FileToSave(NamedTuple):
+    """A block or a snapshot, which the pool knows by `key`."""
+
+    key: bytes
+    blocks: int = 1
+    is_extra: bool = False  # counts as a day older, so that short requests do not push out a long prompt
 
 
 class Restore:
@@ -68,7 +77,7 @@ class DiskTier:
         self._files = files
         self._memory = memory
         self._pool = pool
-        self._waiting: deque[Mapping[bytes, int]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[Sequence[FileToSave]] = deque(maxlen=_MOST_WAITING)
         self._lock = held_across_fork(threading.Lock(), "model")  # over `_waiting` and `_writer`
         self._writer: threading.Thread | None = None  # lives while there is something to write
         self._next_warning = 0.0
@@ -81,10 +90,10 @@ class DiskTier:
         """Starts to read each key's file into its blocks."""
         return Restore(self._files, self._memory, blocks)
 
-    def save(self, keys: Mapping[bytes, int]) -> None:
-        """Has a sequence's files written or renewed. `keys` has the blocks in each, in order of position."""
+    def save(self, files: Sequence[FileToSave]) -> None:
+        """Has a sequence's files written or renewed. They are in order of position."""
         with self._lock:
-            self._waiting.append(keys)
+            self._waiting.append(files)
             if self._writer is None or not self._writer.is_alive():
                 self._writer = threading.Thread(target=self._write_all, name="cism-save", daemon=True)
                 atexit.register(self.flush)
@@ -102,9 +111,9 @@ class DiskTier:
                     self._writer = None
                     atexit.unregister(self.flush)
                     return
-                keys = self._waiting.popleft()
+                files = self._waiting.popleft()
             try:
-                self._write(keys)
+                self._write(files)
             except ModelError:  # the pool has been freed
                 self._waiting.clear()
             except OSError as error:
@@ -112,13 +121,14 @@ class DiskTier:
                     self._next_warning = time.monotonic() + _WARN_SECONDS
                     _log.warning("Cannot save prompts in %s: %s.", self._files.folder.parent, error.strerror)
 
-    def _write(self, keys: Mapping[bytes, int]) -> None:
+    def _write(self, files: Sequence[FileToSave]) -> None:
         # Each file counts as a little older than the one before, so that a prefix outlives what follows it.
         now, unsaved = time.time_ns(), []
-        most = self._files.most_files(count * self._memory.block_bytes for count in keys.values())
-        for place, key in enumerate(islice(keys, most)):
-            if not self._files.renew(key, now - 1000 * place):
-                unsaved.append((key, now - 1000 * place))
+        most = self._files.most_files(file.blocks * self._memory.block_bytes for file in files)
+        for place, file in enumerate(files[:most]):
+            time_ns = now - 1000 * place - file.is_extra * _EXTRA_AGE_NS
+            if not self._files.renew(file.key, time_ns):
+                unsaved.append((file.key, time_ns))
         for key, time_ns in unsaved:
             if (data := self._pool.copy_if_unchanged(key, self._read)) is not None:
                 self._files.write(key, data, time_ns)

@@ -28,6 +28,7 @@ class Lease:
         self.computed = 0
         self.restore: Restore | None = None
         self.unreadable: set[bytes] = set()  # keys whose files it has tried in vain
+        self.absent: set[int] = set()  # positions whose snapshots were not on disk while it waited
 
     @property
     def torn(self) -> bool:

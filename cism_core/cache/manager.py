@@ -2,14 +2,13 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cism_core.cache.blocks import BlockPool
-from cism_core.cache.disk import DiskTier
+from cism_core.cache.disk import DiskTier, FileToSave
 from cism_core.cache.groups import PagedGroup, WindowedGroup
 from cism_core.cache.lease import Lease
-from cism_core.cache.snapshots import Landmarks
 from cism_core.cache.states import HeldStates, StateGroup, StateSize, snapshot_key
 from cism_core.spec.chunks import BLOCK_SIZE, NO_BLOCK
 
@@ -19,9 +18,7 @@ class Match(NamedTuple):
 
     length: int  # tokens
     blocks: list[list[int]]  # for each group, those that it needs to go on from there
-    on_disk: list[
-        bytes
-    ]  # the keys of those that are `NO_BLOCK` in `blocks`, in the same order; then a state's
+    on_disk: list[bytes]  # the keys of those that are `NO_BLOCK` in `blocks`, in order; then a snapshot's
     parting: int = 0  # how far the keys and values alone match, if the model has states too
 
 
@@ -58,7 +55,7 @@ class CacheManager:
             PagedGroup(number) if window is None else WindowedGroup(number, window, step_tokens)
             for number, window in enumerate(windows)
         ]
-        self.states = StateGroup(self.pool, state, len(windows)) if state else None
+        self._states = StateGroup(self.pool, state, len(windows)) if state else None
 
     def longest_sequence(self, most: int) -> int:
         """The most tokens, up to `most`, that a sequence can reach if it has the pool to itself."""
@@ -83,7 +80,7 @@ class CacheManager:
     def match(self, lease: Lease, most: int) -> Match:
         """The longest prefix, of up to `most` tokens, from which every group can resume."""
         match = self._match_blocks(lease, most)
-        if not self.states:
+        if not self._states:
             return match
         parting = match.length if self.groups else 0
         while (length := self._last_snapshot(lease, match)) < match.length:
@@ -120,32 +117,27 @@ class CacheManager:
 
     def resume(self, lease: Lease, match: Match) -> None:
         """Starts a sequence that holds nothing from the end of `match`. It may then have a `restore`."""
-        pool, states = self.pool, self._states_of(lease)
         for blocks in match.blocks:
             for block in blocks:
                 if block != NO_BLOCK:
-                    pool.hold(block)
-        if (
-            states
-            and match.length
-            and (first := pool.find(snapshot_key(lease.keys, match.length))) is not None
-        ):
-            pool.hold(first)
-            states.latest = pool.blocks_of(first)
+                    self.pool.hold(block)
+        unread_state = None
+        if states := self._states_of(lease):
+            lease.absent.clear()
+            states.landmarks.add_parting(match.length)
+            states.landmarks.add_parting(match.parting)
+            unread_state = states.resume(match.length) if match.length else None
         unread: list[Sequence[int]] = []
         for blocks in match.blocks:
             table = array("i", [NO_BLOCK] * (match.length // BLOCK_SIZE - len(blocks)))
             for block in blocks:
                 if block == NO_BLOCK:
-                    block = pool.allocate()
+                    block = self.pool.allocate()
                     unread.append((block,))
                 table.append(block)
             lease.block_tables.append(table)
-        if states:
-            states.landmarks.add_parting(max(match.length, match.parting))
-            if match.length and states.latest is None:
-                states.latest = pool.allocate_state()
-                unread.append(states.latest)
+        if unread_state:
+            unread.append(unread_state)
         lease.computed = match.length
         if self.disk and unread:
             lease.restore = self.disk.restore(dict(zip(match.on_disk, unread, strict=True)))
@@ -160,10 +152,8 @@ class CacheManager:
                 if (key := lease.keys[index] + group.tag) in restore.read:
                     table[index] = self.pool.publish(table[index], key)
                     positions.add(index)
-        states = lease.states
-        if states and states.latest and (key := snapshot_key(lease.keys, lease.computed)) in restore.read:
-            if states.borrows:
-                states.latest = self.pool.blocks_of(self.pool.publish(states.latest[0], key))
+        if lease.states and snapshot_key(lease.keys, lease.computed) in restore.read:
+            lease.states.finish_restore(lease.computed)
             positions.update(range(lease.computed // BLOCK_SIZE))  # a state stands for all before it
         self.disk_hits += len(positions) * BLOCK_SIZE
         lease.unreadable |= restore.blocks.keys() - restore.read
@@ -183,31 +173,30 @@ class CacheManager:
                 while len(table) < end and self.pool.available:
                     table.append(self.pool.allocate())
                 room = min(room, len(table) * BLOCK_SIZE)
-        if self.states and (states := self._states_of(lease)) and not self.states.claim(states):
+        if self._states and (states := self._states_of(lease)) and not states.reserve():
             return lease.computed
         return room
 
     def reclaim(self, leases: Iterable[Lease]) -> bool:
         """Frees a state, if one of these has yet to start from a snapshot and can write over that instead."""
-        group = self.states
-        return any(group and lease.states and group.use_up_snapshot(lease.states) for lease in leases)
+        return any(lease.states and lease.states.use_up_snapshot() for lease in leases)
 
     def reserve_scratch(self, lease: Lease) -> bool:
         """Makes room for a draft model to go on within its draft, step by step. Says whether there is."""
-        return not (self.states and lease.states) or self.states.claim_scratch(lease.states)
+        return lease.states is None or lease.states.reserve_scratch()
 
     def plan_snapshots(self, lease: Lease, end: int) -> None:
         """Has the next chunk, which may reach `end`, write the snapshots that are due on its way.
 
         They take what room is left, and only for that step: call this once everyone has reserved.
         """
-        if self.states and lease.states:
-            self.states.plan(lease.states, lease.computed, end, len(lease.tokens))
+        if lease.states:
+            lease.states.plan(lease.computed, end, len(lease.tokens))
 
     def cancel_snapshots(self, lease: Lease) -> None:
         """Frees what `plan_snapshots` took, for a step that will not be committed."""
-        if self.states and lease.states:
-            self.states.cancel(lease.states)
+        if lease.states:
+            lease.states.cancel()
 
     def commit(self, lease: Lease, computed: int) -> None:
         """Records that `tokens[:computed]` are in the cache now, and offers the filled blocks to others.
@@ -215,8 +204,8 @@ class CacheManager:
         Blocks that have left a window are given up. They can be matched until their room is needed.
         """
         before, lease.computed = lease.computed, computed
-        if self.states and lease.states:
-            self.states.commit(lease.states, before, computed)
+        if lease.states:
+            lease.states.commit(before, computed)
         if before // BLOCK_SIZE == computed // BLOCK_SIZE:
             return
         passed: list[tuple[int, int]] = []
@@ -231,22 +220,19 @@ class CacheManager:
 
     def release(self, lease: Lease, *, keep: bool = True) -> None:
         """Takes back all that a sequence holds. With `keep`, later sequences can still match it."""
-        computed, snapshots = lease.computed, self._lasting_snapshots(lease)
+        computed = lease.computed
         if lease.restore:
             lease.restore.cancel()
             lease.restore = None
         elif self.disk and keep and not lease.private and computed >= BLOCK_SIZE:
-            self.disk.save(self._keys_to_save(lease, snapshots))
-        if self.states and lease.states:
-            self.states.release(lease.states, computed)
+            self.disk.save(list(self._files_to_save(lease)))
+        if lease.states:
+            lease.states.release(computed)
         tables, lease.block_tables, lease.computed = lease.block_tables, [], 0
         length = max(map(len, tables), default=computed // BLOCK_SIZE)
         for index in reversed(range(length)):  # a prefix outlives what follows it
-            if self.states and lease.states and (position := (index + 1) * BLOCK_SIZE) <= computed:
-                if not keep:
-                    self.pool.forget(snapshot_key(lease.keys, position))
-                elif position in snapshots:
-                    self.states.renew(lease.states, position)
+            if lease.states:
+                lease.states.leave((index + 1) * BLOCK_SIZE, computed, keep=keep)
             for group, table in zip(self.groups, tables, strict=True):
                 if index >= len(table):
                     continue
@@ -257,27 +243,19 @@ class CacheManager:
 
     def _states_of(self, lease: Lease) -> HeldStates | None:
         """The tokens that a sequence has when it first needs these are taken as its prompt."""
-        if self.states and lease.states is None:
-            landmarks = Landmarks(len(lease.tokens), self.states.interval, lease.private)
-            lease.states = HeldStates(lease.keys, landmarks)
+        if self._states and lease.states is None:
+            lease.states = HeldStates(self._states, lease.keys, len(lease.tokens), lease.private)
         return lease.states
 
-    def _lasting_snapshots(self, lease: Lease) -> set[int]:
-        """The positions of those that are worth keeping, if a sequence ends now."""
-        if lease.states is None:
-            return set()
-        positions = range(BLOCK_SIZE, lease.computed + 1, BLOCK_SIZE)
-        return {position for position in positions if lease.states.landmarks.lasts(position, lease.computed)}
-
-    def _keys_to_save(self, lease: Lease, snapshots: set[int]) -> dict[bytes, int]:
-        """In order of position, and each with its number of blocks."""
-        keys = {}
+    def _files_to_save(self, lease: Lease) -> Iterator[FileToSave]:
+        """A sequence's full blocks and lasting snapshots, in order of position."""
         for index in range(lease.computed // BLOCK_SIZE):
             for group in self.groups:
-                keys[lease.keys[index] + group.tag] = 1
-            if (position := (index + 1) * BLOCK_SIZE) in snapshots:
-                keys[snapshot_key(lease.keys, position)] = self.pool.state_blocks
-        return keys
+                yield FileToSave(lease.keys[index] + group.tag)
+            position = (index + 1) * BLOCK_SIZE
+            if lease.states and lease.states.landmarks.lasts(position, lease.computed):
+                is_extra = not lease.states.landmarks.is_regular(position)
+                yield FileToSave(snapshot_key(lease.keys, position), self.pool.state_blocks, is_extra)
 
     def _match_blocks(self, lease: Lease, most: int) -> Match:
         """The longest prefix, of up to `most` tokens, that has its keys and values."""
@@ -297,8 +275,12 @@ class CacheManager:
     def _last_snapshot(self, lease: Lease, match: Match) -> int:
         """The position of the last within a match, or 0. One that is only on disk joins `match.on_disk`."""
         for position in range(match.length, 0, -BLOCK_SIZE):
-            if self._find(lease, [snapshot_key(lease.keys, position)], match.on_disk):
+            key = snapshot_key(lease.keys, position)
+            if self.pool.find(key) is not None:
                 return position
+            if position not in lease.absent and self._find(lease, [key], match.on_disk):
+                return position
+            lease.absent.add(position)  # one that waits is matched at every step
         return 0
 
     def _find(self, lease: Lease, keys: Iterable[bytes], on_disk: list[bytes]) -> list[int]:

@@ -35,21 +35,54 @@ def snapshot_key(keys: BlockKeys, position: int) -> bytes:
     return keys[position // BLOCK_SIZE - 1] + _TAG
 
 
+class StateGroup:
+    """What the states of all sequences have in common.
+
+    Regular snapshots take as much room as the keys and values between them, and age along with those.
+    """
+
+    def __init__(self, pool: BlockPool, size: StateSize, kv_groups: int) -> None:
+        self.pool = pool
+        blocks = -(-size.blocks // kv_groups) if kv_groups else -(-size.size // _BYTES_A_BLOCK)
+        self.interval = blocks * BLOCK_SIZE  # tokens between regular snapshots
+        self._superseded: OrderedDict[bytes, None] = OrderedDict()  # keys, oldest first
+        self._most_superseded = min(
+            _SUPERSEDED_BYTES // size.size, int(_SUPERSEDED_SHARE * pool.size / size.blocks)
+        )
+
+    def allocate(self) -> "array[int] | None":
+        """Holds a state to write to, if there is room."""
+        return self.pool.allocate_state() if self.pool.available >= self.pool.state_blocks else None
+
+    def supersede(self, key: bytes) -> None:
+        """Puts a snapshot among the few that are kept only on the off chance."""
+        self.pool.demote(key)
+        self._superseded[key] = None
+        if len(self._superseded) > self._most_superseded:
+            self.pool.forget(self._superseded.popitem(last=False)[0])
+
+    def reinstate(self, key: bytes) -> None:
+        """Undoes `supersede`, for a snapshot that has proved of use."""
+        self._superseded.pop(key, None)
+
+
 class HeldStates:
-    """One sequence's states. Only `StateGroup` changes them.
+    """One sequence's states. It is sure of room for its own alone; snapshots take what is left.
 
     `latest` is the state after the tokens that are computed, unless it is `torn`. It is `own`, which each
     step writes in place; or, until the first step after a hit, a snapshot that others may be reading too.
     """
 
-    def __init__(self, keys: BlockKeys, landmarks: Landmarks) -> None:
-        self.keys = keys
-        self.landmarks = landmarks
+    def __init__(self, group: StateGroup, keys: BlockKeys, prompt_length: int, private: bool) -> None:
+        self.landmarks = Landmarks(prompt_length, group.interval, private)
         self.latest: array[int] | None = None
         self.own: array[int] | None = None
         self.scratch: array[int] | None = None  # a draft model's state within its draft
         self.planned: list[StateSave] = []  # snapshots for the current step to write, by position
         self.torn = False  # a step was asked to write `own`, and has not been committed
+        self._group = group
+        self._pool = group.pool
+        self._keys = keys
 
     @property
     def borrows(self) -> bool:
@@ -61,106 +94,106 @@ class HeldStates:
         states = [self.latest, self.own, self.scratch, *(save.blocks for save in self.planned)]
         return {state[0] for state in states if state}
 
+    # Finding room
+
+    def resume(self, position: int) -> "array[int] | None":
+        """Holds the snapshot at a position. If it is not in memory, gives a state to read it into."""
+        first = self._pool.find(snapshot_key(self._keys, position))
+        if first is None:
+            self.latest = self._pool.allocate_state()
+            return self.latest
+        self._pool.hold(first)
+        self.latest = self._pool.blocks_of(first)
+        return None
+
+    def finish_restore(self, position: int) -> None:
+        """Offers others the snapshot that has been read, unless it is to be written over."""
+        if self.latest and self.borrows:
+            first = self._pool.publish(self.latest[0], snapshot_key(self._keys, position))
+            self.latest = self._pool.blocks_of(first)
+
+    def reserve(self) -> bool:
+        """Finds a state to write, and says whether it has one. With no room for two, it uses up its hit."""
+        self.own = self.own or self._group.allocate()
+        return self.own is not None or self.use_up_snapshot()
+
+    def reserve_scratch(self) -> bool:
+        """Finds a second state to write, and says whether it has one."""
+        self.scratch = self.scratch or self._group.allocate()
+        return self.scratch is not None
+
+    def use_up_snapshot(self) -> bool:
+        """Makes the snapshot that it hit its own state, if nobody else holds that. Says whether it did."""
+        if not (self.latest and self.borrows and self._pool.take_over(self.latest[0])):
+            return False
+        if self.own:
+            self._pool.release(self.own[0])
+        self.own = self.latest
+        return True
+
+    # A step
+
+    def plan(self, start: int, end: int, length: int) -> None:
+        """Finds room for the snapshots that a step from `start` to `end` may pass, as far as there is any."""
+        self.cancel()
+        for position in self.landmarks.wanted(start, end, length):
+            if position <= length and self._pool.find(snapshot_key(self._keys, position)) is not None:
+                continue
+            if (state := self._group.allocate()) is None:
+                break
+            insort(self.planned, StateSave(position, state), key=lambda save: save.position)
+
     def saves(self, start: int, end: int) -> list[StateSave]:
         """What takes it from `start` tokens to `end`: the snapshots on the way, and then its own state."""
         assert self.own
         self.torn = True
         return [*(save for save in self.planned if start < save.position <= end), StateSave(end, self.own)]
 
-
-class StateGroup:
-    """The recurrent layers. A sequence is sure of room for its own state alone; snapshots take what is left.
-
-    Regular snapshots take as much room as the keys and values between them, and age along with those.
-    """
-
-    def __init__(self, pool: BlockPool, size: StateSize, kv_groups: int) -> None:
-        self._pool = pool
-        blocks = -(-size.blocks // kv_groups) if kv_groups else -(-size.size // _BYTES_A_BLOCK)
-        self.interval = blocks * BLOCK_SIZE  # tokens between regular snapshots
-        self._superseded: OrderedDict[bytes, None] = OrderedDict()  # keys, oldest first
-        self._most_superseded = min(
-            _SUPERSEDED_BYTES // size.size, int(_SUPERSEDED_SHARE * pool.size / size.blocks)
-        )
-
-    def claim(self, held: HeldStates) -> bool:
-        """Finds a state for the sequence to write. With no room for two, it uses up the one that it hit."""
-        held.own = held.own or self._allocate()
-        return held.own is not None or self.use_up_snapshot(held)
-
-    def use_up_snapshot(self, held: HeldStates) -> bool:
-        """Makes the snapshot that a sequence hit its own state, if nobody else holds it. Says whether."""
-        if not (held.latest and held.borrows and self._pool.take_over(held.latest[0])):
-            return False
-        if held.own:
-            self._pool.release(held.own[0])
-        held.own = held.latest
-        return True
-
-    def claim_scratch(self, held: HeldStates) -> bool:
-        """Finds a second state for the sequence to write, if there is room."""
-        held.scratch = held.scratch or self._allocate()
-        return held.scratch is not None
-
-    def plan(self, held: HeldStates, start: int, end: int, length: int) -> None:
-        """Finds room for the snapshots that a step from `start` to `end` may pass, as far as there is any."""
-        self.cancel(held)
-        for position in held.landmarks.wanted(start, end, length):
-            if position <= length and self._pool.find(snapshot_key(held.keys, position)) is not None:
-                continue
-            if (state := self._allocate()) is None:
-                break
-            insort(held.planned, StateSave(position, state), key=lambda save: save.position)
-
-    def commit(self, held: HeldStates, before: int, computed: int) -> None:
+    def commit(self, before: int, computed: int) -> None:
         """Records that a step has taken `own` from `before` tokens to `computed`. Offers its snapshots."""
-        if held.latest and held.borrows:
-            self._release_snapshot(held, held.latest[0], before)
-        held.latest, held.torn = held.own, False
-        while held.planned and held.planned[0].position <= computed:
-            save = held.planned.pop(0)
-            first = self._pool.publish(save.blocks[0], snapshot_key(held.keys, save.position))
-            self._release_snapshot(held, first, save.position)
+        if self.latest and self.borrows:
+            self._release_snapshot(self.latest[0], before)
+        self.latest, self.torn = self.own, False
+        while self.planned and self.planned[0].position <= computed:
+            save = self.planned.pop(0)
+            first = self._pool.publish(save.blocks[0], snapshot_key(self._keys, save.position))
+            self._release_snapshot(first, save.position)
             if first == save.blocks[0]:
-                held.landmarks.add_taken(save.position)
-        self.cancel(held)
-        for position in held.landmarks.take_superseded(computed):
-            self._supersede(snapshot_key(held.keys, position))
+                self.landmarks.add_taken(save.position)
+        self.cancel()
+        for position in self.landmarks.take_superseded(computed):
+            self._group.supersede(snapshot_key(self._keys, position))
 
-    def cancel(self, held: HeldStates) -> None:
+    def cancel(self) -> None:
         """Frees the snapshots that were planned, and not written."""
-        while held.planned:
-            self._pool.release(held.planned.pop().blocks[0])
+        while self.planned:
+            self._pool.release(self.planned.pop().blocks[0])
 
-    def release(self, held: HeldStates, computed: int) -> None:
-        """Takes back all the states that a sequence holds."""
-        self.cancel(held)
-        if held.latest and held.borrows:
-            self._release_snapshot(held, held.latest[0], computed)
-        for state in filter(None, (held.own, held.scratch)):
+    # The end
+
+    def release(self, computed: int) -> None:
+        """Gives back all the states that it holds."""
+        self.cancel()
+        if self.latest and self.borrows:
+            self._release_snapshot(self.latest[0], computed)
+        for state in filter(None, (self.own, self.scratch)):
             self._pool.release(state[0])
-        held.latest, held.own, held.scratch, held.torn = None, None, None, False
+        self.latest, self.own, self.scratch, self.torn = None, None, None, False
 
-    def renew(self, held: HeldStates, position: int) -> None:
-        """Counts the snapshot at a position as just used, if there is one."""
-        first = self._pool.find(snapshot_key(held.keys, position))
-        if first is not None:
+    def leave(self, position: int, computed: int, *, keep: bool) -> None:
+        """After `release`: renews a position's snapshot if it should last. Without `keep`, forgets it."""
+        if position > computed:
+            return
+        key = snapshot_key(self._keys, position)
+        if not keep:
+            self._pool.forget(key)
+        elif self.landmarks.lasts(position, computed) and (first := self._pool.find(key)) is not None:
             self._pool.hold(first)
-            self._release_snapshot(held, first, position)
+            self._release_snapshot(first, position)
 
-    def _allocate(self) -> "array[int] | None":
-        pool = self._pool
-        return pool.allocate_state() if pool.available >= pool.state_blocks else None
-
-    def _release_snapshot(self, held: HeldStates, first: int, position: int) -> None:
-        self._superseded.pop(snapshot_key(held.keys, position), None)
-        if held.landmarks.is_regular(position):
+    def _release_snapshot(self, first: int, position: int) -> None:
+        self._group.reinstate(snapshot_key(self._keys, position))
+        if self.landmarks.is_regular(position):
             self._pool.release(first)
         else:
             self._pool.release_extra(first)
-
-    def _supersede(self, key: bytes) -> None:
-        self._pool.demote(key)
-        self._superseded[key] = None
-        if len(self._superseded) > self._most_superseded:
-            self._pool.forget(self._superseded.popitem(last=False)[0])

@@ -337,6 +337,16 @@ def test_a_state_is_one_file_and_a_damaged_one_costs_only_time(load, plain, tmp_
     assert bits(output) == bits(plain().generate(PROMPT[:50], 4, **SCORED))
 
 
+def test_the_snapshots_of_short_requests_do_not_push_a_long_prompt_off_the_disk(load, tmp_path):
+    options, long = {"prompt_cache_dir": tmp_path, "prompt_cache_mb": 0.6}, random_tokens(300)
+    first = load(LARGE, **options)
+    for prompt in (long, *([number] * 20 for number in range(20))):
+        first.generate(prompt, 1)
+        first.flush_prompt_cache(60)
+    assert sum(path.stat().st_size for path in tmp_path.glob("blocks/*.kv")) < 0.6 * 2**20
+    assert load(LARGE, **options).generate(long, 1).request.usage.cached_tokens == 256
+
+
 @pytest.mark.parametrize("name", ["fwkv", "lfm2", LARGE, "granite4-h"])
 def test_states_of_version_1_still_open(load, plain, tmp_path, name):
     shutil.copytree(Path(__file__).with_name("states-1"), tmp_path / "prompts")
