@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\n{checkpoint.model_id}: {shape.model_type}, context {context:,}{purpose}{chosen}")
     if shape.state_bytes:
         print(
-            f"Its state takes {shape.state_bytes / _MB:,.2f} MB of the cache for each sequence and snapshot."
+            f"Its state takes {shape.state_bytes / _MB:.3g} MB of the cache for each sequence and snapshot."
         )
     print(f"{'precision':12}{'weights':>12}{'KV, 1,000 tokens':>19}{'KV, full context':>19}")
     for precision in PRECISIONS if shape.has_head else ("fp32", "int8"):
