@@ -21,6 +21,7 @@ from cism_core.scheduling.dealing import Limits
 from cism_core.scheduling.pacing import Pacer
 from cism_core.scheduling.scheduler import Scheduler
 from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.speculation.costs import MAX_ROWS, StepCosts
 from cism_core.speculation.draft_model import DraftModel
 from cism_core.speculation.drafter import STEP_TOKENS, Drafter
 from cism_core.speculation.proposer import Proposer
@@ -80,6 +81,7 @@ def build_parts(
             f"The context is clamped from {wanted:,} to {context_length:,} tokens, which is all that the KV "
             "cache holds. Raise --kv-cache-mb for more.",
         )
+    weights_read = model.architecture.weights_read(MAX_ROWS)
     return Parts(
         options=options,
         context_length=context_length,
@@ -91,8 +93,8 @@ def build_parts(
         pool_preparer=PoolPreparer(checkpoint, pooler, context_length) if pooler else None,
         draft=draft,
         cache=cache,
-        scheduler=Scheduler(cache, limits, _first_pacer(model)),
-        proposer=Proposer(drafter),
+        scheduler=Scheduler(cache, limits, _first_pacer(model, weights_read)),
+        proposer=Proposer(StepCosts(weights_read), drafter),
     )
 
 
@@ -189,8 +191,10 @@ def _new_cache(model: Model, num_blocks: int, step_tokens: int) -> CacheManager:
     return CacheManager(num_blocks, model.cache_windows, step_tokens, state)
 
 
-def _first_pacer(model: Model) -> Pacer:
+def _first_pacer(model: Model, weights_read: list[float]) -> Pacer:
     """A cautious guess from the model's multiplications. The first long step corrects the speed."""
     matrices = model.multiplications_per_token
     attention = 2.5 * model.multiplications_per_position  # in floats, so slower than the matrices
-    return Pacer(seconds_per_token=matrices / 50e9, crossover=matrices / max(attention, 1))
+    return Pacer(
+        seconds_per_token=matrices / 50e9, crossover=matrices / max(attention, 1), weights_read=weights_read
+    )

@@ -1,10 +1,14 @@
 """Sizes prompt chunks by the time that they will take."""
 
 import math
+from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 LEAST_TOKENS = 8  # what a step gives for each sequence in it, however slow the model is
+BALANCE_ROWS = 4  # the first guess at how many rows it takes for multiplying to take as long as reading
+_MOST_SPREAD = 2  # bounds how much longer experts make the least of steps
 
 
 class Pace(NamedTuple):
@@ -24,30 +28,39 @@ class Pacer:
     """Estimates the time of a step, and learns from the steps that have run.
 
     Work is counted in tokens at position 0. A token at position `crossover` counts twice: there,
-    attention takes as long as the matrices do.
+    attention takes as long as the matrices do. The more rows a step has, the more experts it reads, and that
+    counts as work too: `weights_read` is `Architecture.weights_read`, and its last entry holds for any more.
     """
 
-    def __init__(self, seconds_per_token: float, crossover: float) -> None:
+    def __init__(
+        self, seconds_per_token: float, crossover: float, weights_read: Sequence[float] = (1.0,)
+    ) -> None:
         self._seconds_per_token = seconds_per_token
         self._crossover = crossover
+        self._spread = min(weights_read[-1], _MOST_SPREAD)
+        # Entry n of each is about a step of n + 1 rows: the work of reading its experts, and all of its work.
+        self._reading = [BALANCE_ROWS * (read - 1) for read in weights_read]
+        self._totals = [rows + reading for rows, reading in enumerate(self._reading, 1)]
 
     def work(self, start: int, end: int) -> float:
         """The work of computing those positions of a sequence."""
         return (end - start) * (1 + (start + end) / 2 / self._crossover)
 
     def work_within(self, pace: Pace) -> float:
-        """The work that a step at that pace may do."""
-        return max(pace.seconds / self._seconds_per_token, pace.least_work)
+        """The work that a step at that pace may spend on its tokens."""
+        total = pace.seconds / self._seconds_per_token
+        reading = self._reading[max(bisect(self._totals, total) - 1, 0)]
+        return max(total - reading, pace.least_work * self._spread)
 
     def tokens_within(self, work: float, start: int) -> int:
         """The inverse of `work`: how many tokens from `start` it pays for."""
         base = self._crossover + start
         return int(math.sqrt(base * base + 2 * self._crossover * max(work, 0)) - base)
 
-    def observe(self, work: float, seconds: float) -> None:
-        """Learns from a step that has run."""
+    def observe(self, rows: int, work: float, seconds: float) -> None:
+        """Learns from a step that has run, given the work of its tokens."""
         # A slow step is believed at once and a fast one by degrees: a long gap is the worse mistake.
-        seen = seconds / work
+        seen = seconds / (work + self._reading[min(rows, len(self._reading)) - 1])
         self._seconds_per_token = max(seen, (seen + self._seconds_per_token) / 2)
 
 

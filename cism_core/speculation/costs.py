@@ -1,18 +1,16 @@
 """Learns what a step of so many rows costs, on this machine and model."""
 
 import math
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from cism_core.scheduling.pacing import BALANCE_ROWS
 
 MAX_ROWS = 64  # beyond this, a step's cost is in proportion to its rows
-BALANCE_ROWS = 4  # the first guess at how many rows it takes for multiplying to take as long as reading
 LEAST_RISE, MOST_RISE = 0.005, 0.5  # bounds on the logarithm of what one more row multiplies the cost by
 MOST_SURPRISE = 0.3  # in the logarithm of a step's time: any more is a disturbance, and not news
 LEAST_DOUBT = 0.05  # keeps it learning, since costs change with the length of the context
 SPEED_RATE = 0.25
-
-
-def _first_guess(rows: int) -> float:
-    return math.hypot(1, rows / BALANCE_ROWS)
 
 
 class StepCosts:
@@ -20,12 +18,16 @@ class StepCosts:
 
     The speed can move by a third within a minute. So the shape is learnt only from pairs of steps that
     follow each other, have the same number of sequences, and differ in their rows.
+
+    `weights_read` is `Architecture.weights_read(MAX_ROWS)`: a row that brings in more experts costs more.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights_read: Sequence[float] = (1.0,) * MAX_ROWS) -> None:
         self.seconds = 0.0  # for a step of one row, lately; 0 until a step has been timed
+        guesses = (math.hypot(read, rows / BALANCE_ROWS) for rows, read in enumerate(weights_read, 1))
         # Entry n is about going from n + 1 rows to n + 2.
-        self._rises = [math.log(_first_guess(rows + 1) / _first_guess(rows)) for rows in range(1, MAX_ROWS)]
+        self._rises = [math.log(more / fewer) for fewer, more in pairwise(guesses)]
+        self._most_rises = [MOST_RISE + math.log(more / fewer) for fewer, more in pairwise(weights_read)]
         self._evidence = [0.0] * len(self._rises)
         self._costs = self._tabulate()
         self._last = (0, 0, 0.0)  # the sequences, rows and seconds of the step before
@@ -52,7 +54,8 @@ class StepCosts:
         doubts = [max(1 / (1 + self._evidence[entry]), LEAST_DOUBT) for entry in entries]
         correction = _surprise(ratio * self(fewer) / self(more)) / (1 + sum(doubts))
         for entry, doubt in zip(entries, doubts, strict=True):
-            self._rises[entry] = min(max(self._rises[entry] + correction * doubt, LEAST_RISE), MOST_RISE)
+            rise = self._rises[entry] + correction * doubt
+            self._rises[entry] = min(max(rise, LEAST_RISE), self._most_rises[entry])
             self._evidence[entry] += 1 / len(entries)
         self._costs = self._tabulate()
 

@@ -13,7 +13,7 @@ from cism_core.runtime.model import Model
 from cism_core.scheduling.sequence import SequenceState
 from cism_core.spec.chunks import Chunk, Reading, Readout, Sampler
 from cism_core.speculation.confidence import Confidence
-from cism_core.speculation.costs import StepCosts
+from cism_core.speculation.costs import MAX_ROWS, StepCosts
 from cism_core.speculation.draft_model import DraftModel
 
 FIRST_HIT_RATE = 0.8  # hopeful, so that every sequence gives the drafter a try
@@ -54,7 +54,7 @@ class Drafter:
     """Runs the draft model. Nothing that it does can change an output: its tokens are only ever checked."""
 
     def __init__(self, draft_model: DraftModel, served: Model, cache: CacheManager) -> None:
-        self.costs = StepCosts()
+        self.costs = StepCosts(draft_model.model.architecture.weights_read(MAX_ROWS))
         self._model = draft_model.model
         self._token_count = draft_model.token_count
         self._model.allocate_kv(cache.num_blocks)

@@ -39,8 +39,8 @@ def lookahead(guess: Sequence[int], spec_k: int | None) -> int:
 class Proposer:
     """Chooses the drafts for a whole batch at once, since each draft's rows slow every sequence in it."""
 
-    def __init__(self, drafter: Drafter | None = None) -> None:
-        self.costs = StepCosts()  # of the served model
+    def __init__(self, costs: StepCosts, drafter: Drafter | None = None) -> None:
+        self.costs = costs  # of the served model
         self._drafter = drafter
         self._lookups: dict[SequenceState, PromptLookup] = {}
 

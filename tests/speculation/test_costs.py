@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from cism_core.speculation.costs import StepCosts
+from cism_core.speculation.costs import MAX_ROWS, StepCosts
+from cism_core.speculation.worth import best_bargain
 
 MACHINES = {
     "reading hides four rows": [66, 68, 70, 73, 90, 108, 126, 144],
@@ -31,3 +32,14 @@ def test_steps_of_different_batches_are_not_compared():
         costs.observe(1, 1, 0.01)
         costs.observe(2, 2, 0.1)  # the second sequence is long, so its attention is most of the step
     assert costs(2) == StepCosts()(2)
+
+
+def test_a_draft_must_be_likelier_where_its_rows_bring_in_more_experts():
+    sparse = StepCosts([8 * (1 - (7 / 8) ** rows) for rows in range(1, MAX_ROWS + 1)])
+    assert best_bargain([[0.5]], 1, StepCosts()).lengths == [1]
+    assert best_bargain([[0.5]], 1, sparse).lengths == [0]
+    assert best_bargain([[0.95]], 1, sparse).lengths == [1]
+    for _ in range(50):
+        sparse.observe(1, 1, 0.010)
+        sparse.observe(1, 2, 0.019)
+    assert sparse(2) == pytest.approx(1.9, rel=0.02)
