@@ -64,12 +64,12 @@ class ArgumentsReader:
         """Values that show their kinds, as Python's and Gemma's do."""
         write, notation = self._written.append, self._notation
         quotes = {pair.opening[0]: pair for pair in notation.quotes}
-        closers, at_key = ["}"], True
+        closers, at_key = [notation.closing], True
         character = yield
         while closers:
             if character in quotes:
                 character, at_key = (yield from self._string(quotes[character])), False
-            elif at_key and not character.isspace() and character not in ")}":
+            elif at_key and character not in (" ", closers[-1]):
                 character, at_key = (yield from self._key(character))[1], False
             elif _WORD_CHARACTER.match(character):
                 character = yield from self._word(character)
@@ -77,14 +77,14 @@ class ArgumentsReader:
                 if character in "[{":
                     closers.append("]" if character == "[" else "}")
                     write(character)
-                elif character in ")]}":
-                    write(closers.pop())
+                elif character == closers[-1]:
+                    write("]" if closers.pop() == "]" else "}")
                 elif character in ",:=":
                     write(", " if character == "," else ": ")
                 if not closers:
                     return
-                if not character.isspace():
-                    at_key = character in ",{" and closers[-1] == "}"
+                if character != " ":
+                    at_key = character in ",{" and closers[-1] != "]"
                 character = yield
 
     def _parameters(self, kinds: ParameterKinds) -> _Reading:

@@ -53,8 +53,9 @@ class ThoughtSupport:
             if not wanted:
                 warnings.append(_NO_SWITCH)
             return text
-        opened = text if self.state(text, "") == "open" else text + marks.opening
-        return opened if wanted else opened + marks.closing
+        if self.state(text, "") == "optional":
+            text += marks.opening
+        return text + marks.closing if not wanted and self.state(text, "") == "open" else text
 
     def state(self, text: str, continued: str) -> Thinking:
         """Whether thoughts may follow a prompt. `continued` is its last message, if that is left open."""

@@ -81,7 +81,7 @@ def noise(conversation, generator):
         if generator.random() < 0.4 or matcher.validate_tokens(piece) < len(piece):
             mask = int.from_bytes(matcher.compute_bitmask(), "little")
             allowed = [byte for byte in range(255) if mask >> byte & 1]
-            assert allowed, data
+            assert allowed, (data, matcher.get_error())
             piece = generator.choices(allowed, [30 if byte in b"\"',)]}\n" else 1 for byte in allowed])
         data += bytes(piece)
         assert matcher.consume_tokens(piece)
@@ -140,7 +140,7 @@ def gemma(arguments):
         ("python", TEXT, python(r"a='it's \d\xe9é\U0001f600'"), "it's \\déé😀"),
         ("python", {"type": "string", "format": "uri"}, python('a="http://a.no/b"'), "http://a.no/b"),
         ("python", {}, python("""a={'b': [True, null], "c": -1.5e3}"""), {"b": [True, None], "c": -1500}),
-        ("gemma", {}, gemma("a:{`b:c`:null,d:[`,`]}"), {"b:c": None, "d": [","]}),
+        ("gemma", {}, gemma("a:{`b:c`:null,)d:[`,`]}"), {"b:c": None, ")d": [","]}),
         ("mistral list", FLAG, '[TOOL_CALLS][{"name": "f", "arguments": {"a": true}}]', True),
         ("granite", FLAG, '<tool_call>[{"name": "f", "arguments": {"a": true}}]', True),
     ],
@@ -161,6 +161,16 @@ def test_the_grammar_holds_calls_to_the_schema_and_the_choice(converse, name):
     assert list(map(single.allows, written)) == [False, True, False, False, False, False, False]
 
 
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [("python", python(r"'\x61'=1")), ("python", python("'a'=1")), ("gemma", gemma("`a`:1"))],
+)
+def test_no_spelling_of_a_key_gets_round_its_schema(converse, name, reply):
+    conversation = converse(name, [tool("f", {"properties": {"a": FLAG}, "additionalProperties": True})])
+    assert conversation.allows(reply.replace("x61", "xe9").replace("'a", "'b").replace(">a<", ">b<"))
+    assert not conversation.allows(reply)
+
+
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_a_string_streams_and_a_cut_call_stays_open(converse, name):
     conversation = converse(name, [tool("f", record(a={"type": ["string", "null"]}))])
@@ -176,6 +186,7 @@ def test_a_string_streams_and_a_cut_call_stays_open(converse, name):
         ("xml", record(a={"enum": ["None", None]}), 'cannot write the string "None"'),
         ("xml", {"properties": {"a>b": FLAG}}, 'cannot write the key "a>b"'),
         ("xml", record(a={"type": ["string", "integer"], "pattern": r"^[1-9]$"}), "matches no string"),
+        ("gemma", record(a={"type": "string", "minLength": 9000}), "too large"),
         ("gemma", record(a={"enum": ['<|"|>,', "b"]}), "cannot write the string"),
         ("python", record(a={"type": "string", "pattern": "(?i)^a$"}), "cannot be read"),
     ],
@@ -185,6 +196,13 @@ def test_what_a_format_cannot_write_is_reported_or_refused(converse, name, schem
     assert problem in warning
     with pytest.raises(SchemaError, match=problem):
         converse(name, [tool("f", schema, strict=True)])
+
+
+def test_a_costly_schema_is_refused(converse):
+    links = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}]} for n in range(1500)}
+    schema = record(a={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d1500": FLAG}}
+    with pytest.raises(SchemaError, match="too large or too deeply nested"):
+        converse("xml", [tool("f", schema)])
 
 
 def result(content, **fields):

@@ -43,6 +43,7 @@ def render(model, source, variables, messages=HELLO):
         (GRANITE_33, OFF, "hello;", "optional"),
         (GRANITE_33, ON | {"thinking": False}, "hello;", "optional"),
         (TURNS + "<think>", OFF, "hello;<think></think>", "never"),
+        (TURNS + "<think></think>", OFF, "hello;<think></think>", "never"),
         (TURNS, OFF, "hello;", "unprompted"),
     ],
 )

@@ -13,9 +13,11 @@ from cism_core.text.schemas.patterns import Spell, rewrite
 from cism_core.text.schemas.rules import repetition
 from cism_core.text.schemas.spelling import (
     EVERY_CHARACTER,
+    any_character,
     every_spelling,
     exactly,
     not_starting_with,
+    python_escape,
     python_spellings,
     quoted,
     quoted_other_than,
@@ -109,7 +111,7 @@ class _WrappingSpeller:
         for way in self._wrappings:
             conditions = [f"~{_any_of(map(way.spelled, texts))}"] if texts else []
             conditions += [("" if found else "~") + way.matching(pattern) for pattern, found in tests]
-            terminals.append(way.around(way.sized(0, None), way.guard, *conditions))
+            terminals.append(way.around(f"/{any_character(way.spell)}*/", way.guard, *conditions))
         return _any_of(terminals)
 
 
@@ -134,7 +136,7 @@ def _quoted(quotes: Quotes) -> _Wrapping:
     closing, followers = exactly(quotes.closing), exactly(quotes.followers)
     if quotes.escapes:
         # As in Python, a backslash that starts no escape stands for itself.
-        escape = rf"{python_spellings(EVERY_CHARACTER, raw=False)}|\\[^\\\x22\x27\x2fbfnrtuUx]"
+        escape = rf"{python_escape(EVERY_CHARACTER)}|\\[^\\\x22\x27\x2fbfnrtuUx]"
         inside = rf"[^{closing}\\]|{closing}+[^{closing}\\{followers}]|{closing}*(?:{escape})"
         guard = f"/(?:{inside})*{closing}*/"
         return _Wrapping(quotes.opening, quotes.closing, python_spellings, guard, quotes.can_hold)

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 Characters = tuple[tuple[int, int], ...]  # ranges of code points, with both ends, in order
 
@@ -65,19 +65,25 @@ def usual_spellings(ranges: Characters) -> str:
 
 
 @functools.lru_cache(1024)
-def python_spellings(ranges: Characters, raw: bool = True) -> str:
-    """Matches one of the characters inside a Python string: raw unless it is a backslash, or escaped.
+def python_spellings(ranges: Characters) -> str:
+    """As `usual_spellings`, inside a Python string. Only a backslash cannot be raw."""
+    if not intersect(ranges, _SOMETIMES_ESCAPED):
+        return unescaped(ranges)
+    raw = intersect(ranges, complement(((ord("\\"), ord("\\")),)))
+    return f"(?:{unescaped(raw)}|{python_escape(ranges)})" if raw else f"(?:{python_escape(ranges)})"
 
-    Those that nobody escapes are only raw. Without `raw`, it matches the escapes alone.
-    """
-    plain, escaped = intersect(ranges, complement(((0x5C, 0x5C),))), intersect(ranges, _SOMETIMES_ESCAPED)
-    escapes = _json_escapes(escaped) if escaped else []
-    escapes += ["\\x27"] if intersect(escaped, ((0x27, 0x27),)) else []
+
+def python_escape(ranges: Characters) -> str:
+    """Matches one of the characters, escaped as in JSON or as in Python."""
+    escapes = _json_escapes(ranges) + ["'"] * bool(intersect(ranges, ((ord("'"), ord("'")),)))
     for letter, width, span in (("x", 2, (0, 0xFF)), ("U", 8, (_ASTRAL, 0x10FFFF))):
-        escapes += [letter + numerals(low, high, width, 16) for low, high in intersect(escaped, (span,))]
-    options = [unescaped(plain)] if raw and plain else []
-    options += [rf"\\(?:{'|'.join(escapes)})"] if escapes else []
-    return f"(?:{'|'.join(options)})"
+        escapes += [letter + numerals(low, high, width, 16) for low, high in intersect(ranges, (span,))]
+    return rf"\\(?:{'|'.join(escapes)})"
+
+
+def any_character(spell: Callable[[Characters], str]) -> str:
+    """Matches any character, but only in the spellings that `spell` gives it when it stands alone."""
+    return f"(?:{spell(_NEVER_ESCAPED_RANGES)}|{spell(_SOMETIMES_ESCAPED)})"
 
 
 def exactly(text: str) -> str:
@@ -103,8 +109,7 @@ def quoted(text: str) -> str:
 
 def quoted_other_than(texts: Iterable[str]) -> str:
     """A Lark terminal for any other JSON string, in its usual spellings, so that it cannot hide these."""
-    character = f"(?:{unescaped(_NEVER_ESCAPED_RANGES)}|{every_spelling(_SOMETIMES_ESCAPED)})"
-    return f"""/"{character}*"/ & ~({" | ".join(map(quoted, texts))})"""
+    return f"""/"{any_character(usual_spellings)}*"/ & ~({" | ".join(map(quoted, texts))})"""
 
 
 def numerals(low: int, high: int, width: int, base: int) -> str:

@@ -16,6 +16,10 @@ def string_forms(parts: Conjunction, speller: Speller, conditions: list[str]) ->
     least, most = count_range(parts, "Length")
     if most is not None and least > most:
         return []
+    if least and speller is not JSON_SPELLER and not has_match(speller.fitting(least, most, ())):
+        holder = next(node for node in parts if node.get("minLength") == least)
+        holder.relax("minLength", "is too large for this model's format of calls")
+        least = 0
     enforced: list[str] = []
     patterns = _patterns(parts)
     for node, keyword, pattern in patterns:

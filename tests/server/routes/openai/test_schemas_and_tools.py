@@ -4,6 +4,7 @@ import re
 import jsonschema
 import pytest
 
+from tests import tiny
 from tests.server.harness import CHAT, CLOCK, HELLO, TEXT, WEATHER, deltas, joined, says, spells, tool
 
 SHORT = {"type": "string", "maxLength": 4}
@@ -156,6 +157,24 @@ async def test_a_cut_call_ends_in_length(client):
     needed = (await client.post(CHAT, max_tokens=200, **fields))["usage"]["completion_tokens"]
     for limit in range(1, needed - 4, 3):
         assert (await client.choice(CHAT, max_tokens=limit, **fields))["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("template", ["xml", "pythonic", "gemma_calls"])
+async def test_a_client_gets_json_whatever_the_model_writes(serve, template):
+    client = await serve(chat_template=tiny.template(template))
+    value = {"code": "12", "note": 'it\'s "so"\n</parameter>\n.', "tags": [None, True]}
+    tools = [tool("clock", **{key: {"const": item} for key, item in value.items()})]
+    fields = {"model": "", "messages": HELLO, "tools": tools, "tool_choice": NAMED, **SAMPLED}
+    async with client.sdk() as sdk:
+        [whole] = (await sdk.chat.completions.create(**fields)).choices
+        pieces = [
+            call.function.arguments
+            async for chunk in await sdk.chat.completions.create(stream=True, **fields)
+            for call in chunk.choices[0].delta.tool_calls or ()
+        ]
+    assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
+    assert "".join(pieces) == whole.message.tool_calls[0].function.arguments
+    assert json.loads("".join(pieces)) == value
 
 
 async def test_a_plain_reply_has_no_tool_calls_key(client):
