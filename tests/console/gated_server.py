@@ -1,6 +1,7 @@
 """The `cism` command, but a load at some precision waits for as long as a file of that name is in $GATES.
 
-Tiny models load at once, and the tests need to look at a load that is under way.
+Tiny models load at once, and the tests need to look at a load that is under way. A file named `step` holds
+the engine thread likewise, and has it seem stuck for a minute already.
 """
 
 import os
@@ -9,8 +10,9 @@ import time
 from pathlib import Path
 
 from cism_server.serving.recipe import Recipe
+from cism_server.serving.runner import Runner
 
-load = Recipe.load
+load, take_turn = Recipe.load, Runner._take_turn
 
 
 def gated_load(recipe, progress):
@@ -20,6 +22,13 @@ def gated_load(recipe, progress):
     return load(recipe, progress)
 
 
+def gated_turn(runner, engine):
+    while Path(os.environ["GATES"], "step").exists():
+        runner._busy_since = min(runner._busy_since, time.monotonic() - 60)
+        time.sleep(0.02)
+    return take_turn(runner, engine)
+
+
 if __name__ == "__main__":
-    Recipe.load = gated_load
+    Recipe.load, Runner._take_turn = gated_load, gated_turn
     runpy.run_module("cism_server", run_name="__main__")

@@ -14,6 +14,8 @@ TEXT = "The lake lies below the hills."
 def test_a_model_is_loaded_tuned_reloaded_with_its_other_settings_and_unloaded(page, gates):
     load(page, "absent")
     expect(page.locator("#loads")).to_contain_text("Loading absent failed")
+    click(page, "Dismiss absent")
+    expect(page.locator("#loads")).to_be_empty()
     (gates / "hybrid-int4").touch()
     load(page, "tiny", "hybrid-int4")
     expect(page.locator("#loads")).to_contain_text("tiny: held")

@@ -29,6 +29,7 @@ function card(model) {
   ];
   const facts = {
     "Can do": model.capabilities.join(", "),
+    Stays: model.on_demand ? "until idle" : "until unloaded",
     Weights: `${number(model.weight_mb)} MB`,
     Context: `${number(model.context_length)} tokens`,
     Architecture: model.architecture,
@@ -48,7 +49,7 @@ function card(model) {
 }
 
 const form = $("load-form");
-const lastLoad = stored("load"); // the model whose outcome is shown: the server remembers older failures too
+const lastLoad = stored("load"); // the model that the form last loaded
 const namedModel = () => server.models.find(({ id }) => id === form.elements.model.value.trim());
 
 // Says what a field that is left empty means.
@@ -59,22 +60,54 @@ function showDefaults() {
   form.elements.threads.placeholder = model ? `keep ${model.threads}` : "default";
 }
 
-function loadStatus() {
-  if (!server.loads) return {};
-  const [underWay] = Object.entries(server.loads.progress);
-  const name = underWay?.[0] ?? lastLoad.get();
-  const failed = !underWay && Object.hasOwn(server.loads.loading, name) && server.loads.loading[name];
-  const model = server.models.find(({ id }) => id === name);
-  return { name, stage: underWay?.[1], failed, ready: model && label(model) };
+// A button that calls a route. A refusal is shown below the form.
+function action(text, path, model) {
+  async function onclick() {
+    try {
+      $("load-refusal").replaceChildren();
+      await call(path, { model });
+      await refresh();
+    } catch (error) {
+      $("load-refusal").replaceChildren(failure(error.message));
+      $("load-refusal").scrollIntoView({ block: "nearest" });
+    }
+  }
+  return element("button", { onclick, ariaLabel: `${text} ${model}` }, text);
 }
 
-function showLoad({ name, stage, failed, ready }) {
-  if (stage) lastLoad.set(name);
+function libraryRow({ id, precision, architecture, capabilities, loading }) {
+  const about = architecture ? [architecture, capabilities?.join(", ")].filter(Boolean).join(" · ") : "It cannot be opened. Load it to see why.";
+  const load = Object.assign(action("Load", "v1/models/load", id), { disabled: loading });
+  const name = element("div", {}, element("strong", {}, id), hint(about));
+  return element("li", { className: "row" }, name, element("span", { className: "pill" }, precision), load);
+}
+
+function showLibrary(models) {
+  $("library").hidden = !models.length;
+  $("library-models").replaceChildren(...models.map(libraryRow));
+}
+
+function showMemory([promised, budget]) {
+  if (!budget) return $("memory").replaceChildren();
+  const text = `Models may use ${number(promised)} MB of the memory budget's ${number(budget)} MB.`;
+  $("memory").replaceChildren(element("div", {}, hint(text), element("meter", { max: budget, value: promised, ariaLabel: "Memory budget" })));
+}
+
+function loadStatus() {
+  const underWay = Object.entries(server.loads?.progress ?? {});
+  const failed = Object.entries(server.loads?.loading ?? {}).filter(([, status]) => status !== "loading");
+  const busy = Object.hasOwn(server.loads?.loading ?? {}, lastLoad.get());
+  const model = !busy && server.models.find(({ id }) => id === lastLoad.get());
+  return { underWay, failed, ready: model && label(model) };
+}
+
+function showLoads({ underWay, failed, ready }) {
   $("loads").replaceChildren(
-    stage ? progress(`${name}: ${stage.stage}`, stage.fraction)
-    : failed ? failure(`Loading ${name} ${failed}`)
-    : ready ? hint(`${ready} is ready.`)
-    : "",
+    ...underWay.map(([name, { stage, fraction }]) => progress(`${name}: ${stage}`, fraction)),
+    ...failed.map(([name, status]) =>
+      element("div", { className: "row" }, failure(`Loading ${name} ${status}`), action("Dismiss", "v1/models/loading/dismiss", name)),
+    ),
+    ...(ready ? [hint(`${ready} is ready.`)] : []),
   );
 }
 
@@ -90,7 +123,9 @@ onSubmit(form, $("load-refusal"), async () => {
   lastLoad.set((await call("v1/models/load", settings)).model);
   await refresh();
 });
-watch(loadStatus, showLoad);
+watch(loadStatus, showLoads);
+watch(() => [server.stats?.memory_promised_mb, server.stats?.memory_budget_mb], showMemory);
+watch(() => server.library.map((model) => ({ ...model, loading: Object.hasOwn(server.loads.progress, model.id) })), showLibrary);
 watch(
   () => server.models,
   (models) => {

@@ -135,7 +135,8 @@ async function countTokens() {
   const turn = ++latestCount;
   await sleep(0.25);
   if (turn !== latestCount) return;
-  if (!chosen()) {
+  // Counting tokens would load a model that is not loaded.
+  if (!chosen()?.loaded) {
     $("context").textContent = "";
     $("context-meter").value = 0;
     return;

@@ -5,7 +5,9 @@ import { Refusal, call, key, stored } from "./api.js";
 import { $ } from "./dom.js";
 
 const PATIENCE_SECONDS = 4;
-const NOTHING = { models: [], stats: null, loads: null, shootout: null, benchmark: null };
+const STUCK_SECONDS = 10; // in one step, which should take under half a second
+// `models` are loaded, and those in `library` load when a request names them.
+const NOTHING = { models: [], library: [], stats: null, loads: null, shootout: null, benchmark: null };
 
 export const setup = await call("console/setup.json");
 export let server = { ...NOTHING, health: "Connecting" };
@@ -59,8 +61,11 @@ async function look() {
       measurement("v1/bench/shootout"),
       measurement("v1/bench/auto"),
     ]);
-    const seen = { models, stats, loads, shootout, benchmark };
-    if (models.length) return { ...seen, health: "Ready" };
+    const seen = { models, library: listed.filter(({ loaded }) => !loaded), stats, loads, shootout, benchmark };
+    if (stats.step_seconds > STUCK_SECONDS) {
+      return { ...seen, health: "Stuck", problem: `The engine has been at one step for over ${STUCK_SECONDS} s, and all requests wait for it.` };
+    }
+    if (listed.length) return { ...seen, health: "Ready" };
     return { ...seen, health: "No model", problem: "No model is loaded. Load one under Models." };
   } catch (error) {
     if (error.status === 401) return { ...withoutKey(), refused: true };
@@ -112,20 +117,22 @@ export const measuring = () => [server.shootout, server.benchmark].some((job) =>
 
 export const label = ({ id, precision }) => `${id} · ${precision}`;
 
-export const modelsFor = (capability) => server.models.filter(({ capabilities }) => capabilities.includes(capability));
+export const modelsFor = (capability) =>
+  [...server.models, ...server.library].filter(({ capabilities }) => capabilities?.includes(capability));
 
 // The playground and the measurements work on one of the models that generate.
 export const chosen = () => modelsFor("completion").find(({ id }) => id === choice.get()) ?? modelsFor("completion")[0];
 
 // Why an action has no model. `lack` is the reason when other kinds are loaded.
 export function noModel(lack) {
-  if (server.models.length) return new Error(lack);
+  if (server.models.length || server.library.length) return new Error(lack);
   return new Error(server.wrongKey ? "That key is wrong." : (server.problem ?? "Still connecting."));
 }
 
 // The chosen model, for an action that cannot do without one.
 export function requireModel() {
   if (!chosen()) throw noModel("No loaded model generates text. Load one under Models, or try these under Retrieval.");
+  choice.set(chosen().id); // so that it stays chosen as models come and go
   return chosen();
 }
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from cism_core import Engine
+from cism_server.settings import SERVE_OPTIONS
 from tests import tiny
-from tests.server.harness import TEXT, server_process
+from tests.server.harness import CHAT, TEXT, server_process
 
 LOAD, UNLOAD, RUNTIME = (f"/v1/models/{action}" for action in ("load", "unload", "runtime"))
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -165,6 +166,32 @@ async def test_bad_settings_are_refused_before_a_load_starts(client):
     assert (await client.refusal(LOAD, 403, trust_remote_code=True))["code"] == "remote_code_disabled"
     assert (await client.refusal(LOAD, precision="int3"))["param"] == "precision"
     assert "256" in (await client.refusal(LOAD, threads=257))["message"]
+    assert await finish_loads(client) == {}
+
+
+async def test_a_load_honours_the_options_of_one_model(client):
+    options = {"context_length": 48, "no_prefix_cache": True, "chat_template": "{{ 'abc' }}", "keep_warm": 7}
+    assert await load(client, model="second", served_name="mine", draft_model="second", **options) == {}
+    card = (await cards(client))["mine"]
+    assert (card["context_length"], card["keep_warm"], card["draft_model"]) == (48, 7, "second")
+    rendered = await client.post(f"{CHAT}/render", model="mine")
+    assert (await client.post("/v1/detokenize", model="mine", tokens=rendered["token_ids"]))["text"] == "abc"
+    for _ in range(2):
+        usage = (await client.post(TEXT, model="mine", prompt=list(range(5, 40))))["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+
+    assert await start_load(client, model="mine", context_length=48, keep_warm=0) == "ready"
+    assert (await cards(client))["mine"]["keep_warm"] == 0
+
+
+async def test_no_option_of_the_command_is_ignored(client):
+    for keyword in SERVE_OPTIONS:
+        assert (await client.refusal(LOAD, **{keyword: {}}))["param"] == keyword
+    for name, value in {"port": 1, "memory_mb": 5, "prompt_cache_dir": "here"}.items():
+        assert "--" + name.replace("_", "-") in (await client.refusal(LOAD, **{name: value}))["message"]
+    assert (await client.refusal(LOAD, chat_template=__file__))["param"] == "chat_template"
+    assert (await client.refusal(LOAD, 403, draft_model="../first"))["param"] == "draft_model"
+    assert (await client.refusal(LOAD, 403, local_files_only=False))["param"] == "local_files_only"
     assert await finish_loads(client) == {}
 
 
