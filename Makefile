@@ -8,7 +8,7 @@ OLDEST ?= $(VENV)/oldest
 BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
-.PHONY: serve test lint profile peer quality bench soak fuzz harm cluster test-clients test-console test-cluster
+.PHONY: serve test lint profile peer quality bench cold-start soak soak-library fuzz harm cluster test-clients test-console test-cluster
 .PHONY: test-emulated test-install test-oldest test-published test-transformers sanitize wheel clean
 
 serve: $(VENV)/.built
@@ -88,6 +88,13 @@ bench: $(VENV)/.built
 
 soak: $(VENV)/.built
 	@$(BIN)/python -m bench.soak $(call options,MODEL DURATION CLIENTS) $(ARGS)
+	@$(BIN)/python -m bench.library --duration 60
+
+soak-library: $(VENV)/.built
+	@$(BIN)/python -m bench.library $(call options,MODEL DURATION CLIENTS) $(ARGS)
+
+cold-start: $(VENV)/.built
+	@$(BIN)/python -m bench.cold_start $(call options,MODEL ROUNDS THREADS) $(ARGS)
 
 fuzz: $(VENV)/.extra-test
 	@$(BIN)/python -m bench.fuzz $(call options,MODEL DURATION SEED) $(ARGS)

@@ -96,7 +96,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         Option(
             "machine",
             "MB",
-            f"KV cache of each model (default: a quarter of free memory, at most {MAX_DEFAULT_KV_MB})",
+            f"KV cache of each model (default: up to a quarter of free memory, or {MAX_DEFAULT_KV_MB})",
         ),
     ] = None
     max_batch: Annotated[_Count, Option("scheduling", "N", "sequences that run at once")] = 32

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,7 +73,7 @@ class Library:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._outlined: dict[Listing, Listing] = {}
-        self._capabilities: dict[Listing, tuple[Capability, ...]] = {}
+        self._capabilities: dict[str, tuple[Capability, ...]] = {}
         self._reading: asyncio.Task[None] | None = None
 
     async def listings(self) -> dict[str, Listing]:
@@ -98,14 +98,18 @@ class Library:
             raise missing_model(name, listings, on_demand=True)
         return listings[name].recipe
 
-    async def capabilities(self, listings: Collection[Listing]) -> dict[Listing, tuple[Capability, ...]]:
-        """What these models can do. Each tokenizer must be read once, so a first answer may lack some."""
-        unread = [listing for listing in listings if listing not in self._capabilities]
+    async def capabilities(self, listings: Collection[Listing]) -> Mapping[str, tuple[Capability, ...]]:
+        """What these models can do, by source. Each tokenizer must be read once, so some may lack."""
+        unread = [it for it in listings if it.architecture and it.recipe.source not in self._capabilities]
         if unread:
             if self._reading is None or self._reading.done():
                 self._reading = asyncio.create_task(self._read_capabilities(unread))
             await asyncio.wait([self._reading], timeout=_CAPABILITIES_SECONDS)
         return self._capabilities
+
+    def note_capabilities(self, recipe: Recipe, capabilities: tuple[Capability, ...]) -> None:
+        """Remembers what a model has turned out to be able to do."""
+        self._capabilities[recipe.source] = capabilities
 
     def close(self) -> None:
         """Stops reading."""
@@ -114,8 +118,11 @@ class Library:
 
     async def _read_capabilities(self, listings: list[Listing]) -> None:
         for listing in listings:
-            self._capabilities[listing] = await run_detached(listing.read_capabilities, "cism-library")
-            await run_detached(return_memory, "cism-trim")
+            if listing.recipe.source not in self._capabilities:  # it may have been loaded meanwhile
+                self.note_capabilities(
+                    listing.recipe, await run_detached(listing.read_capabilities, "cism-library")
+                )
+                await run_detached(return_memory, "cism-trim")
 
     def _read(self) -> dict[str, Listing]:
         folders = dict(self._folders())

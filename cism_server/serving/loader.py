@@ -127,6 +127,7 @@ class Loader:
         recipe = await self._library.recipe(name)
         engine, share = await self._load(recipe, load.report, is_wanted, on_demand=True)
         info = engine.info
+        self._library.note_capabilities(recipe, info.capabilities)
         log.info("Loaded %s at %s on demand, in %.1f s", name, info.precision, time.monotonic() - start)
         for notice in info.notices:
             log.warning("%s: %s", name, notice)
