@@ -1,5 +1,8 @@
 """A stored matrix with low-rank updates added, a slice at a time, to the same bits on any machine."""
 
+import itertools
+import math
+
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +11,8 @@ from cism_core.api.errors import ModelError
 from cism_core.loading.safetensors import StoredTensor
 
 _EXACT_BITS = 53  # of a float64
+# Beyond this many multiplications, BLAS wakes threads of its own, which spin on the cores that are packing.
+_TILE_MULTIPLICATIONS = 1 << 18
 
 Span = tuple[int, int]
 
@@ -36,7 +41,7 @@ class LowRank(msgspec.Struct, frozen=True):
         bits = (_EXACT_BITS - (self.a.shape[0] - 1).bit_length()) // 2
         left = _rounded(self.b, self.b.rows(*outputs), bits)
         right = _rounded(self.a, self.a.columns(*inputs), bits)
-        product: NDArray[np.float64] = right @ left.T if self.transposed else left @ right.T
+        product = _multiply(right, left) if self.transposed else _multiply(left, right)
         product += 0.0  # a sum of zeros may have either sign
         product *= self.scale
         return product
@@ -72,6 +77,16 @@ def with_updates(tensor: StoredTensor, updates: list[LowRank]) -> StoredTensor:
                 f"{tensor.shape}; check that it was trained on this base"
             )
     return MergedTensor(**msgspec.structs.asdict(tensor), updates=tuple(updates)) if updates else tensor
+
+
+def _multiply(left: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np.float64]:
+    """`left @ right.T`, a tile at a time."""
+    product = np.empty((len(left), len(right)))
+    side = max(1, math.isqrt(_TILE_MULTIPLICATIONS // left.shape[1]))
+    for row, column in itertools.product(range(0, len(left), side), range(0, len(right), side)):
+        rows, columns = slice(row, row + side), slice(column, column + side)
+        np.matmul(left[rows], right[columns].T, out=product[rows, columns])
+    return product
 
 
 def _rounded(source: StoredTensor, values: NDArray[np.float32], bits: int) -> NDArray[np.float64]:

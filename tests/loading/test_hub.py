@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 
 from cism_core.loading import download
 from tests import tiny
+from tests.reference import adapters
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 TOKEN = "hf_made_up_for_this_test"
@@ -167,6 +169,23 @@ def test_only_needed_files_are_downloaded_and_then_no_network_is_used(hub, load)
     assert [result["family"] for result in again] == ["llama", "mistral", "mistral", "gpt2"]
     assert hub.requests == []
     assert not again[-1]["heavy"] and first["heavy"]
+
+
+def test_an_adapter_is_downloaded_with_its_base(hub, load, tmp_path):
+    for name, changes in (
+        ("tuned", {"base_model_name_or_path": "o/narrow"}),
+        ("local", {}),  # it names a folder of this machine
+        ("dora", {"use_dora": True}),
+    ):
+        shutil.copytree(adapters.build("resized", tmp_path / name, **changes), hub.root / name / "main")
+    adapters.build_base("resized", hub.root / "narrow/main")
+    tuned, local, dora = load(("o/tuned", {}), ("o/local", {}), ("o/dora", {}))
+    assert (tuned["id"], tuned["family"], tuned["notices"]) == ("o/tuned", "llama", [])
+    assert tuned["files"] == sorted(os.listdir(hub.root / "tuned/main"))
+    assert "not a Hugging Face id" in local["error"] and "use_dora" in dora["error"]
+    assert ("dora", "adapter_model.safetensors") not in hub.requests
+    hub.requests.clear()
+    assert load(("tuned", {}))[0]["id"] == "o/tuned" and hub.requests == []
 
 
 def test_what_cannot_be_downloaded_is_refused_in_one_line(hub, load):

@@ -42,6 +42,13 @@ CASES = {
     "gpt2-head": Case("gpt2", {"n_embd": 12}, {"target_modules": ["c_proj", "lm_head", "wpe"]}),
     "fused-phi3": Case("phi3", _NARROW),
     "fused-granite": Case("granite4", _NARROW),
+    "qwen3.5": Case("qwen3.5", {}),
+    "lfm2": Case("lfm2", {}),
+    "granite4-h": Case(
+        "granite4-h", {"mamba_chunk_size": 16}, {"target_modules": ["in_proj", "q_proj", "input_linear"]}
+    ),
+    "gemma4": Case("gemma4", {}),
+    "experts": Case("granite-moe", {}, {"target_modules": _ATTENTION}),
     "saved-norms": Case("gemma3", _NARROW | {"head_dim": 8}, {"modules_to_save": ["input_layernorm"]}),
     "embedding-and-head": Case("llama", _NARROW, {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied-embedding": Case("llama", _TIED, {"target_modules": ["embed_tokens", "q_proj"]}),

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from tests.reference import adapters
 from tests.reference.make import load_model, logprobs, write
 
-_STEPS = 12
+_STEPS = 4
 
 
 def open_base(folder, size):
@@ -28,7 +28,7 @@ def open_base(folder, size):
 
 def train(model, tokens, rate):
     optimiser = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], rate)
-    ids = torch.tensor([tokens])
+    ids = torch.tensor([tokens[48:72]])
     for _ in range(_STEPS):
         model(ids, labels=ids, use_cache=False).loss.backward()
         optimiser.step()
