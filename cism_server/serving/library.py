@@ -68,28 +68,30 @@ class Listing(msgspec.Struct, frozen=True):
 
 
 class Library:
-    """Reads the disk each time that it is asked, so it sees at once what was prepared or removed."""
+    """Reads the disk each time that it is listed, so it sees at once what was prepared or removed."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._latest: dict[str, Listing] = {}
+        self._listing_task: asyncio.Task[dict[str, Listing]] | None = None  # shared by all who ask meanwhile
         self._outlined: dict[Listing, Listing] = {}
         self._capabilities: dict[str, tuple[Capability, ...]] = {}
-        self._reading: asyncio.Task[None] | None = None
+        self._capabilities_task: asyncio.Task[None] | None = None
 
     async def listings(self) -> dict[str, Listing]:
         """Its models by name. There are none unless the server loads on demand."""
-        return await run_detached(self._read, "cism-library") if self._settings.on_demand else {}
+        if self._settings.on_demand:
+            if self._listing_task is None or self._listing_task.done():
+                self._listing_task = asyncio.create_task(run_detached(self._read, "cism-library"))
+            self._latest = await asyncio.shield(self._listing_task)
+        return self._latest
 
     async def find(self, name: str | None, loaded: Collection[str]) -> str:
         """The full name of one of its models, or of a `loaded` one. With no name, that of the only one."""
-        known = sorted({*loaded, *await self.listings()})
-        if name and (found := full_name(name, known)):
-            return found
-        if not name and len(known) == 1:
-            return known[0]
-        if not name and known:
-            raise ApiError("invalid_parameter", f"Say which `model` to use: {', '.join(known)}.", "model")
-        raise missing_model(name, known, on_demand=True)
+        with suppress(ApiError):  # most requests are for a loaded model, and need not wait for the disk
+            if (found := _choose(name, {*loaded, *self._latest})) in loaded:
+                return found
+        return _choose(name, {*loaded, *await self.listings()})
 
     async def recipe(self, name: str) -> Recipe:
         """How to load the model of this full name, without a download."""
@@ -102,9 +104,9 @@ class Library:
         """What these models can do, by source. Each tokenizer must be read once, so some may lack."""
         unread = [it for it in listings if it.architecture and it.recipe.source not in self._capabilities]
         if unread:
-            if self._reading is None or self._reading.done():
-                self._reading = asyncio.create_task(self._read_capabilities(unread))
-            await asyncio.wait([self._reading], timeout=_CAPABILITIES_SECONDS)
+            if self._capabilities_task is None or self._capabilities_task.done():
+                self._capabilities_task = asyncio.create_task(self._read_capabilities(unread))
+            await asyncio.wait([self._capabilities_task], timeout=_CAPABILITIES_SECONDS)
         return self._capabilities
 
     def note_capabilities(self, recipe: Recipe, capabilities: tuple[Capability, ...]) -> None:
@@ -113,8 +115,8 @@ class Library:
 
     def close(self) -> None:
         """Stops reading."""
-        if self._reading is not None:
-            self._reading.cancel()
+        if self._capabilities_task is not None:
+            self._capabilities_task.cancel()
 
     async def _read_capabilities(self, listings: list[Listing]) -> None:
         for listing in listings:
@@ -167,3 +169,14 @@ class Library:
                 name = folder.relative_to(child.parent).as_posix()
                 if name.isprintable() and (path := folder_in(root, name)):
                     yield name, path
+
+
+def _choose(name: str | None, names: Collection[str]) -> str:
+    known = sorted(names)
+    if name and (found := full_name(name, known)):
+        return found
+    if not name and len(known) == 1:
+        return known[0]
+    if not name and known:
+        raise ApiError("invalid_parameter", f"Say which `model` to use: {', '.join(known)}.", "model")
+    raise missing_model(name, known, on_demand=True)

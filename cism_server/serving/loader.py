@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from cism_core import AbortedError, Engine, Progress
 from cism_server.serving.budget import MemoryBudget, Share
 from cism_server.serving.errors import ApiError, load_failure
 from cism_server.serving.eviction import Evictor
+from cism_server.serving.lanes import Lanes
 from cism_server.serving.library import Library
 from cism_server.serving.log import log
 from cism_server.serving.recipe import Recipe
@@ -39,13 +41,16 @@ class Load:
 class Loader:
     """Runs at most one load for each name, and remembers the latest failures."""
 
-    def __init__(self, budget: MemoryBudget, registry: Registry, evictor: Evictor, library: Library) -> None:
+    def __init__(
+        self, budget: MemoryBudget, registry: Registry, evictor: Evictor, library: Library, lanes: Lanes
+    ) -> None:
         self.loads: dict[str, Load] = {}
         self.failures: dict[str, str] = {}
         self._budget = budget
         self._registry = registry
         self._evictor = evictor
         self._library = library
+        self._lanes = lanes
 
     def start(
         self, recipe: Recipe, *, lock_pages: bool | None = None, keep_warm: float | None = None
@@ -72,7 +77,8 @@ class Loader:
             if (load := self.loads.get(name)) is None:
                 load = Load(on_demand=True)
                 self._start(name, load, partial(self._load_on_demand, name, load))
-            await asyncio.wait([ticket, load.task], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [ticket, load.task]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             # After a reload has failed, the model can still be loaded as it was.
             if not ticket.done() and not load.is_reload and (failure := load.task.result()):
                 raise ApiError(failure.code, str(failure), "model")
@@ -101,6 +107,7 @@ class Loader:
         load.task = asyncio.create_task(self._run(name, work))
 
     async def _run(self, name: str, work: Callable[[], Coroutine[None, None, None]]) -> ApiError | None:
+        failure = None
         try:
             await work()
         except AbortedError:
@@ -110,10 +117,10 @@ class Loader:
             self.failures[name] = str(failure)
             self.failures = dict(list(self.failures.items())[-_FAILURES_KEPT:])
             log.warning("Loading %s failed: %s", name, failure)
-            return failure
+            self._lanes.return_memory_soon()  # what it had read lives on in its traceback, which is a cycle
         finally:
             del self.loads[name]
-        return None
+        return failure
 
     async def _load_on_demand(self, name: str, load: Load) -> None:
         registry, start = self._registry, time.monotonic()

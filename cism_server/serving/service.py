@@ -40,7 +40,7 @@ class Service:
         self.registry = Registry(settings, self.runner, self.budget)
         self.library = Library(settings)
         self._evictor = Evictor(self.budget, self.registry)
-        self.loader = Loader(self.budget, self.registry, self._evictor, self.library)
+        self.loader = Loader(self.budget, self.registry, self._evictor, self.library, self.lanes)
         self.metrics = Metrics(self.registry)
         self.jobs: set[Job] = set()
         self.started = asyncio.Event()  # set once the first models are in

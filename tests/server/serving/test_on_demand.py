@@ -9,7 +9,15 @@ import weakref
 
 import pytest
 
-from cism_core import Engine, EngineOptions, LoadOptions, SettingError, estimate_footprint
+from cism_core import (
+    Engine,
+    EngineOptions,
+    LoadOptions,
+    SettingError,
+    estimate_footprint,
+    open_checkpoint,
+    prepare_folder,
+)
 from cism_core.cache.block_files import BlockFiles
 from cism_server.serving import eviction
 from cism_server.serving.recipe import Recipe
@@ -128,6 +136,14 @@ async def test_a_name_outside_the_library_is_refused_without_a_load(library, gat
     await client.post(TEXT, model="a")
     assert "a, b, bert" in (await client.refusal(TEXT))["message"]
     assert gate.names == ["a"]
+
+
+async def test_a_model_that_is_prepared_meanwhile_is_served_at_its_own_precision(serve, tiny_llama, tmp_path):
+    client = await serve({}, on_demand=True, model_dir=tmp_path, precision="fp32", context_length=10**6)
+    assert await cards(client) == {}
+    prepare_folder(open_checkpoint(tiny_llama), tmp_path / "new", threads=1)
+    assert (await client.post(TEXT))["model"] == "new"
+    assert (await cards(client))["new"]["precision"] == "int8"
 
 
 async def test_a_name_without_its_owner_must_fit_one_model(serve, engine_for):
