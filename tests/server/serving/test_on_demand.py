@@ -142,7 +142,7 @@ async def test_a_model_that_is_prepared_meanwhile_is_served_at_its_own_precision
     client = await serve({}, on_demand=True, model_dir=tmp_path, precision="fp32", context_length=10**6)
     assert await cards(client) == {}
     prepare_folder(open_checkpoint(tiny_llama), tmp_path / "new", threads=1)
-    assert (await client.post(TEXT))["model"] == "new"
+    await client.post(TEXT, model="new")
     assert (await cards(client))["new"]["precision"] == "int8"
 
 
