@@ -78,7 +78,7 @@ def with_owner(name: str, revision: str | None, *, weights: bool) -> str:
     if name in fitting or not fitting:
         return name
     if len(fitting) > 1:
-        raise ModelError(f"it could be {' or '.join(sorted(fitting))}; give one of those")
+        raise ModelError(f"{name} could be {' or '.join(sorted(fitting))}; give one of those")
     return fitting.pop()
 
 

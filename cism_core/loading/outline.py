@@ -139,7 +139,12 @@ def naming_failures(model: str | Path) -> Iterator[None]:
 def read_outline(model: str | Path, revision: str | None, fetching: Fetching) -> Outlined:
     """Finds or downloads a model, and checks its config against its weights."""
     folder = _local_folder(model)
-    place = _in_folder(folder, revision) if folder else _on_hub(str(model), revision, fetching)
+    if folder:
+        place = _in_folder(folder, revision)
+    else:
+        place = _on_hub(
+            with_owner(str(model), revision, weights=not fetching.random_weights), revision, fetching
+        )
     names = os.listdir(place.folder)
     if is_prepared(names):
         return _outline_prepared(place, fetching.random_weights)
@@ -165,8 +170,7 @@ def _in_folder(folder: Path, revision: str | None) -> _Place:
     return _Place(folder.name, folder)
 
 
-def _on_hub(name: str, revision: str | None, fetching: Fetching) -> _Place:
-    repository = with_owner(name, revision, weights=not fetching.random_weights)
+def _on_hub(repository: str, revision: str | None, fetching: Fetching) -> _Place:
     folder, notices = find_snapshot(
         repository,
         revision,
@@ -259,13 +263,12 @@ def _outline_prepared(place: _Place, random: bool) -> Outlined:
         architecture=replace(description.architecture, has_head=manifest.has_head),
     )
     architecture = replace(description.architecture, tied_head=manifest.tied_head)
+    tensors = random_tensors(description) if random else stored_table(folder / TABLE_FILE, architecture.table)
     outline = Outline(
         model_id=place.model_id,
         folder=folder,
         architecture=architecture,
-        tensors=random_tensors(description)
-        if random
-        else stored_table(folder / TABLE_FILE, architecture.table),
+        tensors=tensors,
         random_weights=random,
         identity=checkpoint_identity(architecture, [manifest.checksum, versions["tokenizer.json"]]),
         notices=manifest.notices + ((_RANDOM_NOTICE,) if random else ()),

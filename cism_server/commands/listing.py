@@ -43,7 +43,7 @@ def megabytes(size: int) -> str:
 def _row(model: PreparedModel) -> tuple[str, str, str, str]:
     notes = (
         model.revision and f"revision {model.revision}",
-        None if model.from_hub else model.source,
+        None if model.from_hub else model.source or model.path,
         _NOTES[model.state],
     )
     return model.name, model.precision, megabytes(model.disk_bytes), "; ".join(filter(None, notes))
