@@ -126,4 +126,4 @@ def _are_tied(description: Description, stored: dict[str, StoredTensor], embeddi
     held = [stored[name] for name in (embedding, head) if name in stored]
     if not description.config.tie_word_embeddings or not held:
         return False
-    return len(held) == 1 or same_values(*held)
+    return same_values(held[0], held[-1])

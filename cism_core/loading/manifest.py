@@ -14,7 +14,7 @@ is read from config.json, and `Manifest.packing_key` proves that it still leads 
 
 import hashlib
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -164,7 +164,7 @@ def write_pooler(folder: Path, pooler: Pooler) -> PoolerRecord:
         if stage.bias is not None:
             arrays[f"{number}.bias"] = stage.bias
     safetensors.write_arrays(folder / POOLER_FILE, arrays)
-    changes = {"stages": tuple(stages), "prompts": list(pooler.prompts.items())}
+    changes: dict[str, Any] = {"stages": tuple(stages), "prompts": list(pooler.prompts.items())}
     return PoolerRecord(**msgspec.structs.asdict(pooler) | changes)
 
 
@@ -173,7 +173,8 @@ def read_pooler(folder: Path, record: PoolerRecord) -> Pooler:
     stored = safetensors.read_header(folder / POOLER_FILE)
     arrays = {name: tensor.rows(0, tensor.shape[0]) for name, tensor in stored.items()}
     stages = tuple(_stage(stage, number, arrays) for number, stage in enumerate(record.stages))
-    return Pooler(**msgspec.structs.asdict(record) | {"stages": stages, "prompts": dict(record.prompts)})
+    changes: dict[str, Any] = {"stages": stages, "prompts": dict(record.prompts)}
+    return Pooler(**msgspec.structs.asdict(record) | changes)
 
 
 def _stage(record: _StageRecord, number: int, arrays: dict[str, NDArray[np.float32]]) -> PoolingStage:

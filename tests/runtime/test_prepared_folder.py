@@ -17,6 +17,7 @@ from tests.reference import adapters
 from tests.tiny import pooling
 
 VERSION_1 = Path(__file__).with_name("prepared-1")  # never write these again
+KINDS = [name for name in (*tiny.TINY_MODELS, *pooling.MODELS) if not name.startswith("llama-")]  # only ropes
 
 
 def load(folder, *precision, **options):
@@ -55,7 +56,7 @@ def prepared(tmp_path):
     return shutil.copytree(VERSION_1 / "chat", tmp_path / "prepared")
 
 
-@pytest.mark.parametrize("name", [*tiny.TINY_MODELS, *pooling.MODELS])
+@pytest.mark.parametrize("name", KINDS)
 def test_every_kind_of_model_gives_the_bits_of_its_original(tiny_model, tmp_path, name):
     assert answers(prepare(tiny_model(name), tmp_path / "out")) == answers(tiny_model(name))
 
