@@ -91,6 +91,23 @@ def test_an_expert_that_none_choose_changes_no_token_and_one_that_all_choose_eve
     assert (negated(ALWAYS_CHOSEN) != plain).any(axis=1).all()
 
 
+def test_sigmoids_may_go_without_a_bias_and_without_sharing_their_sum(tmp_path):
+    """With routers of zeros, three sigmoids of a half are three equal shares of one and a half."""
+
+    def zeroed(tensors):
+        return {
+            name: values * (".gate." not in name and "bias" not in name) for name, values in tensors.items()
+        }
+
+    def unbiased(tensors):
+        return {name: values for name, values in zeroed(tensors).items() if "bias" not in name}
+
+    plain = {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1}
+    found = logits(rebuilt("lfm2-moe", tmp_path / "plain", unbiased, **plain))
+    expected = logits(rebuilt("lfm2-moe", tmp_path / "shares", zeroed, routed_scaling_factor=1.5))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def _granite_in_memory(tensors):
     for old, new in {
         "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
@@ -161,7 +178,7 @@ def test_calibration_trusts_an_expert_as_far_as_it_has_seen_it(tiny_model):
 
 
 @pytest.mark.parametrize("name", ["granite-moe", "lfm2-moe"])
-def test_drafts_and_cached_prompts_change_no_token(tiny_model, name):
+def test_drafts_change_no_token(tiny_model, name):
     prompt, settings = TOKENS[:20] * 3, {"max_new_tokens": 40, "temperature": 0, "ignore_eos": True}
     with Engine.from_pretrained(tiny_model(name), threads=2, draft_model=tiny_model(name)) as engine:
         plain = engine.generate(prompt, spec_k=0, **settings)
