@@ -22,7 +22,7 @@ def test_it_matches_transformers(exact):
 
 
 def test_at_int8_it_stays_close_to_fp32(exact):
-    """The text is the GPL, on which dense Granite has 0.019."""
+    """The text is the Apache licence, on which the divergence is some six times that on prose."""
     tokens = EXPECTED["tokens"][:512]
     with Engine.from_pretrained(MODEL, "int8") as engine:
         rough = engine.logits(tokens, all_positions=True)
