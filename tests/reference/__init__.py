@@ -9,7 +9,10 @@ REAL_MODELS = {
     "granite": "ibm-granite/granite-4.0-350m",
     "gpt2": "openai-community/gpt2",
 }
-PUBLISHED_MODELS = {"granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct"}  # too large for `make test`
+PUBLISHED_MODELS = {  # too large for `make test`
+    "granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
+}
 TINY_TOKENIZERS = ("llama", "llama2", "llama3", "qwen3")  # between them, every tokenizer and template
 
 TEXTS = [

@@ -7,9 +7,9 @@ import torch
 from tests import reference
 from tests.reference.make import real_values, write
 
-TOKENS = 1030
+TOKENS = {"granite-moe": 1030, "smollm3": 120}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or reference.PUBLISHED_MODELS:
         with torch.no_grad():
-            write("published", {name: real_values(reference.PUBLISHED_MODELS[name], TOKENS)})
+            write("published", {name: real_values(reference.PUBLISHED_MODELS[name], TOKENS[name])})
