@@ -112,12 +112,7 @@ def write_grammar(shape: ReplyShape) -> WrittenGrammar:
         marks = shape.thought_marks
         rules.append(f"think_open[lazy]: {_literal(marks.opening)}")
         rules.append(f"thoughts[lazy]: {_ANYTHING} {_literal(marks.closing)}")
-        gap = r"/\n{1,2}/?" if marks.closing.endswith((">", "]")) else r"/ |\n{1,2}/?"
-        thoughts = f"thoughts {gap}"
-        start = f"{thoughts} body" if shape.thinking == "open" else f"(think_open {thoughts})? body"
-        if marks.answer_opening:
-            answer = f"{_literal(marks.answer_opening)} {gap} body {_literal(marks.answer_closing)}?"
-            start += f" | {'' if shape.thinking == 'open' else 'think_open '}{thoughts} {answer}"
+        start = _after_thoughts(marks, is_open=shape.thinking == "open")
     reply = "\n".join([f"start: {start}", f"body: {' | '.join(bodies)}", *rules])
     named = [{"name": name, "lark_grammar": part} for name, part in parts.items()]
     if len(warnings) > MAX_WARNINGS:
@@ -125,6 +120,18 @@ def write_grammar(shape: ReplyShape) -> WrittenGrammar:
             f"{len(warnings) - MAX_WARNINGS + 1} more parts of schemas were relaxed."
         ]
     return WrittenGrammar(json.dumps({"grammars": [{"lark_grammar": reply}, *named]}), tuple(warnings), kinds)
+
+
+def _after_thoughts(marks: ThoughtMarks, is_open: bool) -> str:
+    """A reply whose body follows its thoughts. Unless they are open already, it may have none."""
+    gap = r"/ |\n{1,2}/?" if marks.closing.endswith(":") else r"/\n{1,2}/?"  # prose goes on in its line
+    thoughts = f"thoughts {gap}" if is_open else f"think_open thoughts {gap}"
+    reply = f"{thoughts} body" if is_open else f"({thoughts})? body"
+    if marks.answer_opening:
+        reply += (
+            f" | {thoughts} {_literal(marks.answer_opening)} {gap} body {_literal(marks.answer_closing)}?"
+        )
+    return reply
 
 
 def _document_part(document: Document) -> tuple[str, list[str]]:

@@ -7,6 +7,9 @@ import pytest
 from cism_core import Engine, JsonSchema, ReplyParser, SamplingParams, open_checkpoint
 from cism_core.constraints.compiler import Compiler
 from cism_core.text.chat import ChatTemplate
+from cism_core.text.tool_use import tool_use
+from tests import tiny
+from tests.reference import WEATHER
 from tests.tasks.schemas import TEXT, record
 from tests.text import marked
 from tests.text.test_replies import gather
@@ -29,6 +32,12 @@ def model(tmp_path_factory):
 
 def render(model, source, variables, messages=HELLO):
     return ChatTemplate(source, model.tokenizer).render(messages, variables=variables)
+
+
+def allows(model, prompt, grammar, reply):
+    matcher = grammar.cursor(grammar.forces).matcher
+    tokens = model.tokenizer.encode_continuation(reply, prompt.marks)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
 @pytest.mark.parametrize(
@@ -72,18 +81,23 @@ def test_a_switch_that_cannot_be_worked_is_reported(model):
 def test_a_document_follows_each_familys_thoughts(model, source, layout):
     prompt, document = render(model, source, ON), '{"a": "</response> [THINK]"}'
     grammar = Compiler(model).compile(JsonSchema(record(a=TEXT)), None, prompt)
-
-    def allows(reply):
-        matcher = grammar.cursor(grammar.forces).matcher
-        tokens = model.tokenizer.encode_continuation(reply, prompt.marks)
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
     reply = layout % ("So {", document)
-    assert allows(reply)
-    assert not allows(layout % ("So {", "text"))
+    assert allows(model, prompt, grammar, reply)
+    assert not allows(model, prompt, grammar, layout % ("So {", "text"))
     assert (
         gather(ReplyParser(prompt), [reply]) == gather(ReplyParser(prompt), reply) == ("So {", document, [])
     )
+
+
+def test_a_call_follows_thoughts_that_may_quote_one(model):
+    source = tiny.template("gemma_calls")
+    prompt = ChatTemplate(source, model.tokenizer).render(HELLO, [WEATHER])
+    grammar = Compiler(model).compile(None, tool_use([WEATHER], "auto", True), prompt)
+    thoughts, call = "Say <|tool_call>?", '<|tool_call>call:get_weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+    reply = f"<|channel>thought\n{thoughts}<channel|>{call}"
+    assert allows(model, prompt, grammar, reply)
+    assert not allows(model, prompt, grammar, reply.replace("city", "town"))
+    assert gather(ReplyParser(prompt), reply) == (thoughts, "", [("get_weather", '{"city": "Oslo"}')])
 
 
 def test_only_the_system_and_the_assistant_may_write_the_marks(model):
