@@ -117,7 +117,7 @@ def measure(model: str, precision: str, names: list[str], rival: Peer | None, re
     # This also fills the packed cache, so that the server's peak memory is that of serving.
     with Engine.from_pretrained(model, precision, **settings) as engine:
         info, decode_bytes = engine.info, engine.model.decode_bytes
-        token_products = engine.model.architecture.multiplications_per_token
+        token_products = engine.model.architecture.multiplications_per_prompt_token
     same = ("--precision", precision, "--threads", report.threads)
     with ExitStack() as stack:
         server = stack.enter_context(servers.cism(model, *same, *servers.flags(**settings)))

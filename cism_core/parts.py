@@ -196,5 +196,8 @@ def _first_pacer(model: Model, weights_read: list[float]) -> Pacer:
     matrices = model.multiplications_per_token
     attention = 2.5 * model.multiplications_per_position  # in floats, so slower than the matrices
     return Pacer(
-        seconds_per_token=matrices / 50e9, crossover=matrices / max(attention, 1), weights_read=weights_read
+        seconds_per_token=matrices / 50e9,
+        crossover=matrices / max(attention, 1),
+        weights_read=weights_read,
+        readout_cost=model.architecture.readout_cost,
     )

@@ -33,6 +33,7 @@ class Slot:
     start: int
     end: int
     room: int = 0
+    cost: float = 1.0  # of each of its tokens, against one of a plain prompt
 
 
 def deal(running: Sequence[SequenceState], limits: Limits, pacer: Pacer, shared: bool) -> list[Slot]:
@@ -58,7 +59,9 @@ def deal(running: Sequence[SequenceState], limits: Limits, pacer: Pacer, shared:
                 slot.end = len(sequence.tokens)
             return
         furthest = min(len(sequence.tokens), start + limits.prefill_chunk_tokens)
-        slot.end += budget.spend(slot.end, furthest - slot.end)
+        if sequence.reusable < len(sequence.tokens) - 1:
+            slot.cost = pacer.readout_cost
+        slot.end += budget.spend(slot.end, furthest - slot.end, slot.cost)
 
     for sequence in streams:
         budget.assured = LEAST_TOKENS

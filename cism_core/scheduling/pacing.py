@@ -30,11 +30,18 @@ class Pacer:
     Work is counted in tokens at position 0. A token at position `crossover` counts twice: there,
     attention takes as long as the matrices do. The more rows a step has, the more experts it reads, and that
     counts as work too: `weights_read` is `Architecture.weights_read`, and its last entry holds for any more.
+    A prompt that is read out at every position goes through the last layers and the head, which other prompts
+    skip: its tokens count `readout_cost` times.
     """
 
     def __init__(
-        self, seconds_per_token: float, crossover: float, weights_read: Sequence[float] = (1.0,)
+        self,
+        seconds_per_token: float,
+        crossover: float,
+        weights_read: Sequence[float] = (1.0,),
+        readout_cost: float = 1.0,
     ) -> None:
+        self.readout_cost = readout_cost
         self._seconds_per_token = seconds_per_token
         self._crossover = crossover
         self._spread = min(weights_read[-1], _MOST_SPREAD)
@@ -73,13 +80,13 @@ class Budget:
     work: float
     assured: int = 0  # tokens that it gives even when the work has run out
 
-    def spend(self, start: int, wanted: int) -> int:
-        """Pays for as many as it can of `wanted` tokens from position `start`. Returns how many."""
+    def spend(self, start: int, wanted: int, cost: float) -> int:
+        """Pays, `cost` times over, for as many as it can of `wanted` tokens from `start`. Says how many."""
         count = min(wanted, self.tokens)
         if count > self.assured:
-            affordable = self.pacer.tokens_within(self.work, start)
+            affordable = self.pacer.tokens_within(self.work / cost, start)
             count = min(count, max(affordable - affordable % LEAST_TOKENS, self.assured))
-        self._pay(start, count)
+        self._pay(start, count, cost)
         return count
 
     def spend_all(self, count: int, regardless: bool) -> bool:
@@ -105,7 +112,7 @@ class Budget:
         self.work += half.work
         self.assured += half.assured
 
-    def _pay(self, start: int, count: int) -> None:
+    def _pay(self, start: int, count: int, cost: float = 1.0) -> None:
         self.tokens = max(self.tokens - count, 0)
-        self.work -= self.pacer.work(start, start + count)
+        self.work -= cost * self.pacer.work(start, start + count)
         self.assured = max(self.assured - count, 0)

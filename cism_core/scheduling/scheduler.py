@@ -102,7 +102,8 @@ class Scheduler:
         # Fewer tokens than this wait on memory, which says nothing about the cost of a chunk.
         if any(slot.end - slot.start >= LEAST_TOKENS for slot in slots):
             rows = sum(slot.end - slot.start for slot in slots)
-            self._pacer.observe(rows, sum(self._pacer.work(slot.start, slot.end) for slot in slots), seconds)
+            work = sum(slot.cost * self._pacer.work(slot.start, slot.end) for slot in slots)
+            self._pacer.observe(rows, work, seconds)
 
     def _promote(self, now: float) -> None:
         """Raises the rank of those that have waited long."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal
 
 import msgspec
@@ -143,8 +144,20 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         return sum(sublayer.multiplications_per_token(self.hidden_size) for _, sublayer in self.sublayers())
 
     @property
+    def multiplications_per_prompt_token(self) -> int:
+        """What one costs that has no readout, and so stops at `remembering_depth`."""
+        sublayers = islice(self.sublayers(), self.remembering_depth)
+        return sum(sublayer.multiplications_per_token(self.hidden_size) for _, sublayer in sublayers)
+
+    @property
+    def readout_cost(self) -> float:
+        """How many times as much a token costs whose logits are wanted."""
+        head = math.prod(self.head.shape) if self.has_head else 0
+        return (self.multiplications_per_token + head) / self.multiplications_per_prompt_token
+
+    @property
     def multiplications_per_position(self) -> int:
-        """What each earlier position adds to that, at most."""
+        """What each earlier position adds to a token's cost, at most."""
         return sum(sublayer.multiplications_per_position for _, sublayer in self.sublayers())
 
     def weights_read(self, most_rows: int) -> list[float]:

@@ -1,10 +1,13 @@
 """The pacer, on a made-up machine on which reading experts is most of a short step."""
 
 import math
+from array import array
 
 import pytest
 
+from cism_core.scheduling.dealing import Limits, deal
 from cism_core.scheduling.pacing import ALONE, SHARED, Pacer
+from cism_core.scheduling.sequence import SequenceState
 
 WEIGHTS_READ = [8 * (1 - (7 / 8) ** rows) for rows in range(1, 65)]
 
@@ -29,3 +32,11 @@ def test_a_chunk_beside_streams_leaves_time_to_read_its_experts(speed):
 
 def test_a_lone_prompt_takes_longer_chunks_to_repay_the_reading():
     assert Pacer(1, math.inf, WEIGHTS_READ).work_within(ALONE) == 2 * Pacer(1, math.inf).work_within(ALONE)
+
+
+def test_a_prompt_that_is_scored_takes_shorter_chunks_than_a_plain_one():
+    pacer = Pacer(SHARED.seconds / 130, crossover=1e9, readout_cost=4)
+    plain, scored = (SequenceState(array("i", range(1000)), priority=1) for _ in range(2))
+    scored.reusable = 0
+    slots = [deal([prompt], Limits(8, 1024, 512), pacer, shared=True)[0] for prompt in (plain, scored)]
+    assert [(slot.end, slot.cost) for slot in slots] == [(128, 1), (32, 4)]
