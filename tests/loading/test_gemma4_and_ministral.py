@@ -106,19 +106,37 @@ def test_ministral_is_mistral_with_a_type_for_each_layer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "parameters", "channels"),
-    [(E2B, 4_628_569_379, 12 * 256 + 3 * 512), (E4B, None, 2 * (20 * 256 + 4 * 512))],
+    ("config", "channels"), [(E2B, 12 * 256 + 3 * 512), (E4B, 2 * (20 * 256 + 4 * 512))], ids=["E2B", "E4B"]
 )
-def test_the_published_sizes_waste_no_kv_and_leave_the_table_out_of_memory(
-    tmp_path, config, parameters, channels
-):
+def test_the_published_sizes_waste_no_kv_and_leave_the_table_out_of_memory(tmp_path, config, channels):
     tiny.write_json(tiny.build("gemma4", tmp_path) / "config.json", config)
     checkpoint = open_checkpoint(tmp_path, random_weights=True)
     sizes = {name: np.prod(spec.shape) for name, spec in checkpoint.architecture.tensors().items()}
-    assert parameters in (None, sum(sizes.values()))  # as transformers counts them
     weight_bytes, token_bytes = estimate_memory(checkpoint, "int8")
     assert weight_bytes < 1.05 * (sum(sizes.values()) - sizes["per_layer_table"])
     assert token_bytes == channels * 2 * 2  # a key and a value, in fp16
+
+
+def test_e2b_has_the_weights_that_transformers_counts_and_a_prompt_skips_most_of_them(tmp_path):
+    tiny.write_json(tiny.build("gemma4", tmp_path) / "config.json", E2B)
+    model = open_checkpoint(tmp_path, random_weights=True).architecture
+    assert sum(np.prod(spec.shape) for spec in model.tensors().values()) == 4_628_569_379
+    assert model.remembering_depth == 14 * 3 + 1  # up to the attention of the last layer that stores
+    assert model.multiplications_per_token > 3.3 * model.multiplications_per_prompt_token
+
+
+@pytest.mark.parametrize("mode", ["lasttoken", "mean"])
+def test_gemma4_pools_the_hidden_states_that_give_its_logits(tmp_path, mode):
+    folder = tiny.build("gemma4", tmp_path, final_logit_softcapping=None)
+    modules = [("", "Transformer"), ("pooling", "Pooling")]
+    listing = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
+    tiny.write_json(folder / "modules.json", listing)
+    (folder / "pooling").mkdir()
+    tiny.write_json(folder / "pooling/config.json", {"pooling_mode": mode})
+    tokens, head = random_tokens(300), open_checkpoint(folder).tensors["embedding"].read()
+    with Engine.from_pretrained(folder, "fp32", threads=1) as engine:
+        (pooled,), logits = engine.embed([tokens]), engine.logits(tokens, all_positions=True)
+    np.testing.assert_allclose(head @ pooled, logits.mean(0) if mode == "mean" else logits[-1], atol=1e-4)
 
 
 def test_the_soft_cap_holds_for_screened_logits_and_for_those_scored_again(tmp_path):

@@ -246,7 +246,8 @@ cdef void open_gates(const AttentionLayer *layer, const Workspace *workspace, in
         for head in range(heads):
             rescale(attended + head * size, gates[head], size)
     elif layer.query_stride > size:
-        workspace.tiles.activate(CISM_SIGMOID, gates, NULL, heads * layer.query_stride)  # the queries are spent
+        # This takes in the queries too, which are spent.
+        workspace.tiles.activate(CISM_SIGMOID, gates, NULL, heads * layer.query_stride)
         for head in range(heads):
             for i in range(size):
                 attended[head * size + i] *= gates[head * layer.query_stride + size + i]
