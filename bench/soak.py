@@ -24,6 +24,7 @@ CLIENT_TIMEOUT, QUEUE_TIMEOUT = 5, 120  # the server's
 PATIENCE = QUEUE_TIMEOUT + 120  # a request that takes longer has hung
 BACK_PRESSURE = {(429, "queue_full"), (503, "queue_timeout")}
 MEMORY_GROWTH = 0.05
+WARM_UP = 15  # seconds: the heap grows once, to what the first large bodies and grammars need
 
 FEATURES: tuple[Json, ...] = (
     {},
@@ -56,7 +57,7 @@ class Soak:
     def __init__(self, server: Server, session: aiohttp.ClientSession, model: str, seconds: float) -> None:
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
-        self.megabytes: list[float] = []  # once a second, from when the pool is full
+        self.megabytes: list[float] = []  # once a second, after the warm-up and once the pool is full
         self._server, self._session = server, session
         self._end = time.monotonic() + seconds
         self._answers: dict[int, str] = {}
@@ -87,6 +88,7 @@ class Soak:
             await asyncio.sleep(dice.uniform(0, 4))
 
     async def _watch_memory(self) -> None:
+        await asyncio.sleep(WARM_UP)
         while time.monotonic() < self._end:
             stats = await self.stats()
             if stats["evictions"]:

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -154,6 +155,12 @@ def _bytes_in(cache: dict[bytes, Outcome]) -> float:
 
 
 def _build(vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:
+    """Compiles on a new thread. A deep grammar touches megabytes of stack, which go back when that ends."""
+    with ThreadPoolExecutor(1, "cism-compile") as thread:
+        return thread.submit(_compile, vocabulary, shape, proof).result()
+
+
+def _compile(vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:
     is_json = shape.document is None or shape.document.language == "json_schema"
     grammar = CompiledGrammar(vocabulary, proof, shape.param, is_json=is_json)
     # Some faults show only in a mask. Look as far as the first choice, while it can still be a refusal.
