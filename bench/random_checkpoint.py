@@ -33,7 +33,7 @@ def stand_in_file(name: str) -> Json:
 
 def with_byte_fallback(byte_level: Json) -> Json:
     """The ASCII part of a byte-level tokenizer in SentencePiece's form, which Gemma's converter demands."""
-    decoder = decoders.ByteLevel()
+    decoder: Any = decoders.ByteLevel()
     texts = {token: decoder.decode([token]) for token in byte_level["model"]["vocab"]}
     pieces = {token: text.replace(" ", "▁") for token, text in texts.items() if text.isascii()}
     tokens = [*pieces.values(), *(f"<0x{byte:02X}>" for byte in range(256))]

@@ -11,6 +11,7 @@ from cism_core.loading.outline import Outline, outline_model
 from cism_core.runtime.model import estimate_memory
 from cism_core.spec.architecture import Architecture
 from cism_core.spec.chunks import BLOCK_SIZE
+from cism_core.spec.experts import Experts
 from cism_core.speculation.draft_model import PRECISION as DRAFT_PRECISION
 
 _MB = 2**20
@@ -111,4 +112,9 @@ def _scratch_bytes(architecture: Architecture) -> int:
     rows = max(_SLICE_ROWS, architecture.max_context) if architecture.is_encoder else _SLICE_ROWS
     widest = max(spec.shape[-1] for spec in architecture.tensors().values())
     logits = architecture.vocab_size * _LOGIT_BYTES if architecture.has_head else 0
-    return rows * _ROW_COPIES * 4 * (architecture.hidden_size + widest) + logits
+    experts = sum(  # each choice has a row of inputs and one of activations, as floats and as codes
+        rows * kind.chosen * 4 * (2 * architecture.hidden_size + 3 * kind.size)
+        for kind in {layer.feed_forward for layer in architecture.layers}
+        if isinstance(kind, Experts)
+    )
+    return rows * _ROW_COPIES * 4 * (architecture.hidden_size + widest) + experts + logits
