@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import msgspec
 
@@ -156,8 +156,17 @@ def _bytes_in(cache: dict[bytes, Outcome]) -> float:
 
 def _build(vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:
     """Compiles on a new thread. A deep grammar touches megabytes of stack, which go back when that ends."""
-    with ThreadPoolExecutor(1, "cism-compile") as thread:
-        return thread.submit(_compile, vocabulary, shape, proof).result()
+    outcome: Future[Outcome] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(_compile(vocabulary, shape, proof))
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller; a Rust panic is one
+            outcome.set_exception(error)
+
+    # Not an executor, which takes no work once the program's main thread has ended.
+    threading.Thread(target=work, name="cism-compile", daemon=True).start()
+    return outcome.result()
 
 
 def _compile(vocabulary: Vocabulary, shape: ReplyShape, proof: Proof) -> Outcome:
