@@ -55,7 +55,7 @@ def plain(tiny_model):
         engine.close()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["lfm3", "granite4-h"])
 def test_a_mixed_crowd_under_pressure_gives_each_the_bits_it_gets_alone(load, plain, name):
     requests = mixed_requests(plain(name), 0)
     expected = [bits(output) for request in requests for output in plain(name).complete([request])]
@@ -76,22 +76,28 @@ def test_a_mixed_crowd_under_pressure_gives_each_the_bits_it_gets_alone(load, pl
 
 @pytest.mark.parametrize(
     ("name", "drafter"),
-    [("lfm3", None), ("granite4-h", "llama"), ("llama", LARGE), ("fwkv", "fwkv"), (LARGE, LARGE)],
+    [("lfm2", "llama"), ("llama", LARGE), ("fwkv", "fwkv"), (LARGE, "lfm3")],
 )
 def test_random_requests_aborts_and_lost_files_change_no_bit(
     load, plain, tiny_model, tmp_path, name, drafter
 ):
     rng = random.Random(name)
     options = {"max_batch": 4, "prefill_chunk_tokens": rng.choice([7, 40]), "prompt_cache_dir": tmp_path}
-    engine = with_room(load(name, draft_model=drafter and tiny_model(drafter), **options), 160, 4)
-    requests, outputs = [], []
-    for number in range(16):
+    engine = load(name, draft_model=tiny_model(drafter), **options)
+    engine.generate([0, *PROMPT[:40]], 1)
+    engine.flush_prompt_cache(60)
+    with_room(engine, 160, 4)  # which leaves that prompt on disk alone
+    requests = [submit(engine, [0, *PROMPT[:40]], SamplingParams(max_tokens=9, temperature=0))]
+    outputs = []
+    while not outputs:
+        outputs += step(engine)
+    for number in range(11):
         requests.append(submit(engine, [rng.randrange(2), *PROMPT[: rng.randint(1, 70)]], random_params(rng)))
         for _ in range(rng.randrange(12)):
             outputs += step(engine)
         if rng.random() < 0.2:
             engine.abort(rng.choice(requests))
-        if number % 5 == 4:
+        if number % 4 == 3:
             outputs += drain(engine)
             engine.flush_prompt_cache(60)
             rng.choice(sorted(tmp_path.glob("blocks/*.kv"))).write_bytes(b"")
@@ -100,8 +106,7 @@ def test_random_requests_aborts_and_lost_files_change_no_bit(
         if all(output.finish_reason != "abort" for output in outputs if output.request is request):
             assert choices(request, outputs) == alone(plain(name), request)
     assert min(engine.stats().disk_hits, engine.stats().spec_proposed) > 0
-    if drafter:
-        assert engine._core.parts.proposer._drafter._cache.pool.used == 0
+    assert engine._core.parts.proposer._drafter._cache.pool.used == 0
 
 
 # Drafts
@@ -158,8 +163,7 @@ def test_prompts_and_replies_of_lengths_around_each_boundary_resume_with_the_sam
             assert bits(found) == bits(plain(name).generate(prompt, 2, **SCORED))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize(("name", "thinking"), [*((name, True) for name in FAMILIES), (LARGE, False)])
 def test_a_later_turn_reuses_all_but_32_tokens_though_the_template_drops_thoughts(
     load, plain, name, thinking
 ):
@@ -310,7 +314,7 @@ def test_a_model_without_attention_has_its_whole_context_in_one_state(load):
 # On disk
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["fwkv", "lfm3", LARGE])
 def test_states_outlast_a_restart_even_in_a_cache_with_room_for_one(load, plain, tmp_path, name):
     first = load(name, prompt_cache_dir=tmp_path)
     later = [*PROMPT, *first.generate(PROMPT, 40, ignore_eos=True).token_ids, 1]

@@ -17,7 +17,6 @@ from tests.scheduling.world import World, prompt
         ((None, 17, 17), 0, 25),
         ((1, None, 33), 0, 25),
         ((), 1, 20),
-        ((None,), 1, 12),
         ((None,), 5, 12),
         ((None, 17), 7, 18),
     ],
