@@ -63,7 +63,8 @@ class World:
         for slot in slots:
             for table in slot.sequence.lease.block_tables:
                 assert all(holders[block] == 1 for block in table[slot.start // BLOCK_SIZE :])
-        self.check_blocks()
+        if self.pool.state_blocks:  # planned snapshots are held only during a step
+            self.check_blocks()
         for slot in slots:
             mishap = mishaps.random() if mishaps else 1
             if mishap < 0.02:
