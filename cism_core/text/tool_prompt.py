@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -97,6 +98,9 @@ class ToolSupport:
         self._refuses_user_after_results = self._writes_results and not probe(
             QUESTION, _CALLING, _ANSWER, QUESTION
         )
+        stray = probe(QUESTION, _ANSWER)
+        self._drops_stray_results = self._writes_results and bool(stray) and _RESULT not in stray
+        self._refuses_empty_answers = not probe(QUESTION, _ACKNOWLEDGEMENT | {"content": ""}, QUESTION)
         worded = probe(QUESTION, _CALLING | {"content": "probe_words"}, _ANSWER)
         self._puts_words_after_results = 0 <= worded.find(_RESULT) < worded.find("probe_words")
         self._unescaped_quotes = [
@@ -113,6 +117,10 @@ class ToolSupport:
         self, messages: list[PlainMessage], tools: Sequence[PlainTool]
     ) -> tuple[list[PlainMessage], Sequence[PlainTool]]:
         """The messages and tools to give to the template."""
+        if self._drops_stray_results:
+            messages = _strays_as_user_turns(messages)
+        if self._refuses_empty_answers:
+            messages = [_not_empty(message) for message in messages]
         if self.format.needs_ids:
             messages = _with_ids(messages)
         if self._refuses_user_after_results:
@@ -217,6 +225,21 @@ def _acknowledged(messages: list[PlainMessage]) -> list[PlainMessage]:
         ):
             turns.append(_ACKNOWLEDGEMENT)
         turns.append(message)
+    return turns
+
+
+def _not_empty(message: PlainMessage) -> PlainMessage:
+    """A reply that ended among its thoughts comes back in the history with no words."""
+    is_empty = message["role"] == "assistant" and not message["content"] and not message.get("tool_calls")
+    return message | {"content": " "} if is_empty else message
+
+
+def _strays_as_user_turns(messages: list[PlainMessage]) -> list[PlainMessage]:
+    """Makes a user's turn of the results that follow no call, as in a history that a client has trimmed."""
+    turns: list[PlainMessage] = []
+    for _, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        turns += run if turns and turns[-1].get("tool_calls") else _results_as_user_turns(run)
     return turns
 
 

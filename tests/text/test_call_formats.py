@@ -223,6 +223,18 @@ def test_mistral_gets_ids_of_its_shape_its_system_message_and_turns_that_alterna
     assert conversation.prompt(*history, *HELLO).endswith("wetOK.</s>Be brief.[INST]hello[/INST]")
 
 
+def test_gemma_sees_a_result_whose_call_was_trimmed_from_the_history(converse):
+    prompt = converse("gemma", CITY).prompt(result("wet"), *HELLO, calling(("now", {})), result("noon"))
+    assert "user\n<tool_response>\nwet\n</tool_response>" in prompt
+    assert prompt.endswith("<|tool_response>now:noon")
+
+
+def test_mistral_takes_an_earlier_reply_that_was_all_thoughts(converse):
+    cut_short = {"role": "assistant", "content": None, "reasoning_content": "Well,"}
+    prompt = converse("mistral args", CITY).prompt(*HELLO, cut_short, *HELLO)
+    assert prompt.endswith("[/INST] </s>[INST]hello[/INST]")
+
+
 def test_gemma_gets_results_by_their_order_and_a_turn_that_stays_open(converse):
     message = calling(("f", {"city": "Oslo"}), ("now", {}), content="Wait.")
     prompt = converse("gemma", CITY).prompt(*HELLO, message, result("wet"), result("noon"))
