@@ -157,9 +157,10 @@ class Library:
             if precision is LoadOptions().precision:  # none was chosen, so it runs as it was prepared
                 recipe = recipe.changed(precision=best.precision)
             listing = Listing(recipe.changed(revision=best.revision), int(os.path.getmtime(best.path)))
-        if listing not in self._outlined:
-            self._outlined[listing] = listing.outlined()
-        return self._outlined[listing]
+        outlined = self._outlined.get(listing) or listing.outlined()
+        if outlined.architecture:  # a failure may pass: its files may be still being copied
+            self._outlined[listing] = outlined
+        return outlined
 
     def _folders(self) -> Iterator[tuple[str, str]]:
         """The name and the path of each model in --model-dir: NAME, or OWNER/NAME."""

@@ -146,6 +146,20 @@ async def test_a_model_that_is_prepared_meanwhile_is_served_at_its_own_precision
     assert (await cards(client))["new"]["precision"] == "int8"
 
 
+async def test_a_folder_that_was_listed_while_it_was_copied_serves_once_it_is_whole(
+    library, tiny_llama, tmp_path
+):
+    prepare_folder(open_checkpoint(tiny_llama), tmp_path / "models/late", "fp32", threads=1)
+    weights = tmp_path / "models/late/packed.weights"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:100])
+    client = await library(model_dir=tmp_path / "models", precision="int8")
+    assert "architecture" not in (await cards(client))["late"]
+    weights.write_bytes(whole)
+    assert (await cards(client))["late"]["precision"] == "fp32"
+    await client.post(TEXT, model="late")
+
+
 async def test_a_name_without_its_owner_must_fit_one_model(serve, engine_for):
     client = await serve(dict.fromkeys(["x/same", "y/same", "y/other"], engine_for("llama")))
     assert (await client.post(TEXT, model="other"))["model"] == "y/other"
