@@ -32,7 +32,7 @@ def in_window(model, tables, start):
 
 def logits_of(model, sequences, chunk_sizes=None, seed=0):
     """Each sequence's logits at every position. They run side by side, in blocks dealt at random."""
-    free = iter(np.random.default_rng(seed).permutation(len(model.kv_memory.rows)).tolist())
+    free = iter(np.random.default_rng(seed).permutation(BLOCKS * max(1, len(model.cache_windows))).tolist())
     tables = [
         [array("i", [next(free) for _ in range(0, len(tokens), BLOCK_SIZE)]) for _ in model.cache_windows]
         for tokens in sequences
