@@ -86,7 +86,9 @@ def build_parts(
         options=options,
         context_length=context_length,
         capabilities=_capabilities(checkpoint, template),
-        fingerprint=engine_fingerprint(model, checkpoint, source, options.thinking_budget),
+        fingerprint=engine_fingerprint(
+            model, checkpoint, source, template.call_tokens, options.thinking_budget
+        ),
         notices=notices,
         template=template,
         preparer=Preparer(checkpoint, context_length),

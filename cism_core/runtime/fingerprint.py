@@ -10,7 +10,11 @@ from cism_core.runtime.model import Model
 
 
 def engine_fingerprint(
-    model: Model, checkpoint: Checkpoint, chat_template: str | None, thinking_budget: int | None = None
+    model: Model,
+    checkpoint: Checkpoint,
+    chat_template: str | None,
+    call_tokens: tuple[str, ...],
+    thinking_budget: int | None,
 ) -> str:
     """Changes with the model's logits, and with all that turns a request into tokens or ends a reply.
 
@@ -23,6 +27,7 @@ def engine_fingerprint(
         sorted(checkpoint.eos_ids),
         sorted(checkpoint.sampling_defaults.items()),
         *([checkpoint.pooler] if checkpoint.pooler else []),
+        *call_tokens,
         *([] if thinking_budget is None else [thinking_budget]),
     )
     return "fp_" + hashlib.sha256(msgspec.msgpack.encode(facts, enc_hook=np.ndarray.tobytes)).hexdigest()[:16]

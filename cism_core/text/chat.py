@@ -76,7 +76,8 @@ class ChatTemplate:
         special = {text for text, token in tokenizer.added_ids.items() if token in tokenizer.special_ids}
         reply_tags = {CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE, *self._thoughts.marks.tokens}
         self._tools = ToolSupport(lambda messages, tools: self._text(messages, tools, {}, None), special)
-        tags = {*_TAG.findall(source), *reply_tags, *self._tools.format.tokens, RESULT_OPEN, RESULT_CLOSE}
+        self.call_tokens = self._tools.format.tokens  # that its calls have, beyond those of plain JSON
+        tags = {*_TAG.findall(source), *reply_tags, *self.call_tokens, RESULT_OPEN, RESULT_CLOSE}
         self._own_markers = Markers(special - reply_tags)
         self._all_markers = Markers(special | (tags & tokenizer.added_ids.keys()))
 
