@@ -97,9 +97,8 @@ class Engine:
         checked = EngineOptions(**options)
         with naming_failures(model):
             outlined = read_outline(model, revision, Fetching(local_files_only, random_weights, progress))
-        with ThreadPoolExecutor(
-            1, "cism-read"
-        ) as pool:  # a tokenizer takes as long as a small model's weights
+        # A tokenizer takes as long to read as a small model's weights.
+        with ThreadPoolExecutor(1, "cism-read") as pool:
             reading = pool.submit(read_ahead, outlined.outline, precision, threads)
             with naming_failures(model):
                 checkpoint = finish_opening(outlined)

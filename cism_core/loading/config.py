@@ -32,7 +32,7 @@ class Config(msgspec.Struct, kw_only=True):
     hidden_size: Size
     intermediate_size: Size | None = None  # None is four times hidden_size
     num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
-    num_attention_heads: Size
+    num_attention_heads: HeadSize
     num_key_value_heads: Size | None = None
     head_dim: HeadSize | None = None
     max_position_embeddings: Size = 2048

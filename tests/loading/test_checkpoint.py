@@ -295,6 +295,7 @@ def test_a_models_own_code_is_never_run(folder):
         ({"hidden_act": "relu"}, "'relu'"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "each of 2 layers"),
+        ({"num_attention_heads": 1e9, "head_dim": 64}, "num_attention_heads"),
         ({"hidden_size": 96.5}, "hidden_size"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"head_dim": 33}, "must be even"),
