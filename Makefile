@@ -14,8 +14,9 @@ NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
 
+# Most tests use one core, so the files are dealt to two processes. ARGS="-n 0" runs them in one.
 test: $(VENV)/.extra-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-clients: $(VENV)/.built $(CLIENTS)/.installed
 	CISM=$(BIN)/cism $(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
