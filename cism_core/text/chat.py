@@ -9,6 +9,7 @@ import msgspec
 
 from cism_core.api.errors import ParameterError, PromptError, check_cancel
 from cism_core.api.options import Capability
+from cism_core.text.alternation import alternating
 from cism_core.text.formats import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -114,8 +115,16 @@ class ChatTemplate:
         def write(turns: list[PlainMessage], **changes: Any) -> str:
             return self._text(*self._tools.adapt(turns, offered), settings | changes, cancel)
 
-        conversation = fit_instructions(conversation, write, self._tools.shows_system(conversation), warnings)
-        text = _up_to_last_word(conversation, write) if continues else write(conversation)
+        def fit(turns: list[PlainMessage]) -> tuple[list[PlainMessage], str]:
+            turns = fit_instructions(turns, write, self._tools.shows_system(turns), warnings)
+            return turns, _up_to_last_word(turns, write) if continues else write(turns)
+
+        try:
+            conversation, text = fit(conversation)
+        except PromptError:
+            if (mended := alternating(conversation, warnings)) == conversation:
+                raise
+            conversation, text = fit(mended)
         if settings.get("add_generation_prompt", True):
             text = self._thoughts.switched(text, settings, warnings)
         if check:

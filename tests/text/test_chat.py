@@ -50,8 +50,7 @@ def test_prompts_have_the_ids_that_transformers_gives(render, name, chat):
         system, user = CHATS[chat]["messages"]
         joined = user | {"content": f"{system['content']}\n\n{user['content']}"}
         assert render(name, [system, user]).token_ids == render(name, [joined]).token_ids
-        with pytest.raises(PromptError, match=expected):
-            render(name, [system, user, user])
+        assert render(name, [system, user]).warnings
     else:
         assert render(name, **CHATS[chat]).token_ids == expected
 
@@ -234,6 +233,30 @@ def test_instructions_go_to_the_user_if_there_is_no_system_role(render, text, gu
 def test_instructions_stay_apart_under_a_template_that_keeps_them_all(text):
     source = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
     assert text("llama", turns("s1", "d2", "u1", "s3"), source=source) == "[s1][d2][u1][s3]"
+
+
+@pytest.mark.parametrize(
+    ("said", "clean", "warnings"),
+    [
+        (("u1", "u2", "u3"), ["u1\n\nu2\n\nu3"], 1),
+        (("u1", "a1", "a2", "u2"), ["u1", "a1\n\na2", "u2"], 1),
+        (("a1", "u1"), ["", "a1", "u1"], 1),
+        (("s1", "a1", "u1", "u2"), ["s1", "a1", "u1\n\nu2"], 3),
+    ],
+)
+def test_turns_are_mended_only_for_a_template_that_demands_alternation(render, text, said, clean, warnings):
+    alternating = [{"role": ("user", "assistant")[n % 2], "content": words} for n, words in enumerate(clean)]
+    mended = render("llama2", turns(*said))
+    assert mended.token_ids == render("llama2", alternating).token_ids
+    assert len(mended.warnings) == warnings
+    source = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    assert text("llama", turns(*said), source=source) == "".join(f"[{words}]" for words in said)
+
+
+def test_words_before_a_call_are_joined_to_it_and_the_call_is_kept(text):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": "{}"}}]}
+    shown = text("llama2", [*turns("u1", "a1"), call, {"role": "tool", "content": "cold"}])
+    assert shown.index("a1") < shown.index("look") < shown.index("cold")
 
 
 CONTINUE = {"continue_final_message": True}
