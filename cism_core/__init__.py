@@ -48,7 +48,7 @@ from cism_core.api.params import (
     ToolChoice,
 )
 from cism_core.engine import Engine
-from cism_core.footprint import Footprint, estimate_footprint
+from cism_core.footprint import Footprint, estimate_footprint, estimate_kv_bytes
 from cism_core.host.heap import trim_heap, use_one_heap
 from cism_core.host.machine import available_memory, cpu_features, default_threads, kernels, read_bandwidth
 from cism_core.loading.checkpoint import Checkpoint, open_checkpoint
@@ -151,6 +151,7 @@ __all__ = [
     "default_kv_precision",
     "default_threads",
     "estimate_footprint",
+    "estimate_kv_bytes",
     "estimate_memory",
     "find_prepared",
     "is_hub_id",

@@ -10,6 +10,7 @@ from cism_core.api.options import EngineOptions, LoadOptions, Progress
 from cism_core.loading.outline import Outline, outline_model
 from cism_core.runtime.model import estimate_memory
 from cism_core.spec.architecture import Architecture
+from cism_core.spec.cache_groups import cache_groups
 from cism_core.spec.chunks import BLOCK_SIZE
 from cism_core.spec.experts import Experts
 from cism_core.speculation.draft_model import PRECISION as DRAFT_PRECISION
@@ -72,6 +73,13 @@ def estimate_footprint(
         )
     served = Sizes(architecture, *estimate_memory(outline, precision, loading.kv_precision))
     return footprint_of(served, draft, options.context_length)
+
+
+def estimate_kv_bytes(outline: Outline, tokens: int, precision: str, kv_precision: str | None = None) -> int:
+    """What a sequence's keys and values take. A layer with a window holds that, and room for one step."""
+    step = EngineOptions().prefill_chunk_tokens + BLOCK_SIZE
+    held = [min(tokens, (group.window or tokens) + step) for group in cache_groups(outline.architecture)]
+    return sum(held) * estimate_memory(outline, precision, kv_precision)[1] // max(1, len(held))
 
 
 class Sizes(NamedTuple):

@@ -58,6 +58,7 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True):
     text_files: TextFiles = {}  # an adapter's lie in two folders
     stored_names: tuple[str, ...] = ()  # of the tensors in the original's files
     manifest: Manifest | None = None  # if its weights come from a prepared folder
+    stored_precision: str | None = None  # of a prepared folder's weights, also when random ones stand in
 
     @property
     def source(self) -> str:
@@ -277,6 +278,7 @@ def _outline_prepared(place: _Place, random: bool) -> Outlined:
         text_files=text_files_in(folder),
         stored_names=manifest.stored_names,
         manifest=None if random else manifest,
+        stored_precision=manifest.precision,
     )
     return Outlined(outline, description, None)
 

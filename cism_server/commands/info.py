@@ -7,6 +7,7 @@ from cism_core import (
     available_memory,
     cpu_features,
     default_threads,
+    estimate_kv_bytes,
     estimate_memory,
     kernels,
     open_checkpoint,
@@ -52,9 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
             f"Its state takes {shape.state_bytes / _MB:.3g} MB of the cache for each sequence and snapshot."
         )
     print(f"{'precision':12}{'weights':>12}{'KV, 1,000 tokens':>19}{'KV, full context':>19}")
-    for precision in PRECISIONS if shape.has_head else ("fp32", "int8"):
-        weights, per_token = estimate_memory(checkpoint, precision, options.kv_precision)
-        kv = "".join(f"{tokens * per_token / _MB:16,.1f} MB" for tokens in (1000, context))
+    precisions = PRECISIONS if shape.has_head else ("fp32", "int8")
+    for precision in [checkpoint.stored_precision] if checkpoint.stored_precision else precisions:
+        weights, _ = estimate_memory(checkpoint, precision)
+        kv = "".join(
+            f"{estimate_kv_bytes(checkpoint, tokens, precision, options.kv_precision) / _MB:16,.1f} MB"
+            for tokens in (1000, context)
+        )
         sizes = f"{weights / _MB:9,.1f} MB{kv}"
         print(f"{precision:12}{sizes}{'  too large for this machine' if weights > memory else ''}")
     return 0

@@ -9,6 +9,7 @@ import pytest
 
 from cism_core import PRECISIONS, Engine, default_threads, kernels
 from cism_server.cli import main
+from tests import tiny
 from tests.server.harness import user
 
 
@@ -102,6 +103,18 @@ def test_info_sizes_the_kv_precision_that_is_asked_for(capsys, smollm2):
     assert main(["info", smollm2, "--kv-precision", "int8"]) == 0
     sizes = {line.split()[3] for line in capsys.readouterr().out.splitlines()[-4:]}
     assert sizes == {f"{1000 * 30 * 3 * 2 * (64 + 4) / 2**20:.1f}"}  # layers, heads, a key and a value
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma4"])
+def test_info_gives_the_cache_that_a_whole_context_needs(capsys, tmp_path, name):
+    folder = tiny.build(name, tmp_path / name)
+    assert main(["info", str(folder)]) == 0
+    megabytes = float(capsys.readouterr().out.splitlines()[-4].split()[5].replace(",", ""))
+    with Engine.from_pretrained(folder, "fp32", kv_cache_mb=megabytes * 1.05) as engine:
+        whole = engine.model.architecture.max_context
+        assert engine.context_length == whole
+        engine.configure(kv_cache_mb=megabytes * 0.95)
+        assert engine.context_length < whole
 
 
 def test_info_gives_the_sizes_that_a_load_would(capsys, smollm2):

@@ -109,5 +109,7 @@ def test_a_prepared_folder_runs_with_an_empty_hub_cache_and_refuses_another_prec
     shutil.rmtree(hub)
     with Engine.from_pretrained("out", threads=1, kv_cache_mb=1) as engine:
         assert (engine.info.fingerprint, engine.logits(PROMPT).tobytes()) == expected
-    assert "out at hybrid-fp4" in cism("prepare", "out") and "out: llama" in cism("info", "out")
+    assert "out at hybrid-fp4" in cism("prepare", "out")
+    title, _, only_row = cism("info", "out").splitlines()[-3:]
+    assert title.startswith("out: llama") and only_row.startswith("hybrid-fp4")
     assert "was prepared at hybrid-fp4" in cism("prepare", "out", "--precision", "int8", status=1)
