@@ -90,6 +90,7 @@ class Engine:
         kv_precision: str | None = None,
         kernel: str = "auto",
         random_weights: bool = False,
+        save_packed: bool = True,
         progress: Callable[[str, float], None] | None = None,
         **options: Unpack[EngineKeywords],
     ) -> Self:
@@ -118,6 +119,7 @@ class Engine:
             kernel=kernel,
             progress=progress,
             filling=filling,
+            save_packed=save_packed,
         )
         return cls(checkpoint, loaded, checked, revision, draft=draft, local_files_only=local_files_only)
 

@@ -69,6 +69,7 @@ class Model:
         kernel: str = "auto",
         progress: Progress | None = None,
         filling: Filling | None = None,
+        save_packed: bool = True,
     ) -> None:
         """`filling` is what `read_ahead` gave for the same model and precision."""
         precision = checkpoint.choose_precision(precision)
@@ -94,7 +95,7 @@ class Model:
         weights = filling.weights
         # `cache_path` is where the packed weights are on disk, if they are.
         self.checksum, self.cache_path = fill_weights(
-            filling, checkpoint, precision, self.kernel, threads, progress
+            filling, checkpoint, precision, self.kernel, threads, progress, save_packed
         )
         self.body_bits = body_bits(weights.plan)
         self.decode_bytes = decode_bytes(weights.plan)

@@ -42,6 +42,7 @@ def fill_weights(
     kernel: str,
     threads: int,
     progress: Progress | None,
+    save: bool,
 ) -> tuple[str, Path | None]:
     """Packs the weights, unless they were read. Gives their checksum, and any file that holds them."""
     weights = filling.weights
@@ -51,7 +52,7 @@ def fill_weights(
     if not _is_cached(checkpoint, precision):
         return checksum, None
     packed_file = PackedFile(checkpoint, precision, weights)
-    if not filling.checksum and not packed_file.save(checksum):
+    if not filling.checksum and not (save and packed_file.save(checksum)):
         return checksum, None
     supersede(checkpoint, packed_file.name)
     return checksum, packed_file.path

@@ -28,12 +28,27 @@ from cism_server.serving.threads import run_detached
 from cism_server.settings import Settings
 
 _CAPABILITIES_SECONDS = 2  # that a list of the models waits for them
+_DESCRIBING = (".json", ".jinja")  # the files that decide what a model is and can do
+
+
+class Edition(msgspec.Struct, frozen=True):
+    """Tells a model from one that has taken its place."""
+
+    source: str
+    changed: int  # when the files that describe it last did; 0 for a download
+
+    @classmethod
+    def of(cls, source: str) -> "Edition":
+        """As it is now."""
+        files = [path for path in Path(source).glob("*") if path.suffix in _DESCRIBING]
+        return cls(source, max((path.lstat().st_ctime_ns for path in files), default=0))
 
 
 class Listing(msgspec.Struct, frozen=True):
     """A model of the library, and how a request would load it."""
 
     recipe: Recipe
+    edition: Edition
     created: int  # when it was prepared, or its folder changed
     architecture: str | None = None  # None if it cannot be opened
 
@@ -50,7 +65,7 @@ class Listing(msgspec.Struct, frozen=True):
         except CismError:  # a request for it is told why
             return self
         recipe = recipe.changed(precision=outline.prepared_precision or options.precision)
-        return Listing(recipe, self.created, outline.architecture.model_type)
+        return Listing(recipe, self.edition, self.created, outline.architecture.model_type)
 
     def read_capabilities(self) -> tuple[Capability, ...]:
         """What it can do: nothing, if it cannot be opened."""
@@ -75,7 +90,7 @@ class Library:
         self._latest: dict[str, Listing] = {}
         self._listing_task: asyncio.Task[dict[str, Listing]] | None = None  # shared by all who ask meanwhile
         self._outlined: dict[Listing, Listing] = {}
-        self._capabilities: dict[str, tuple[Capability, ...]] = {}
+        self._capabilities: dict[Edition, tuple[Capability, ...]] = {}
         self._capabilities_task: asyncio.Task[None] | None = None
 
     async def listings(self) -> dict[str, Listing]:
@@ -93,25 +108,29 @@ class Library:
                 return found
         return _choose(name, {*loaded, *await self.listings()})
 
-    async def recipe(self, name: str) -> Recipe:
-        """How to load the model of this full name, without a download."""
+    async def listing(self, name: str) -> Listing:
+        """The model of this full name. Its recipe never downloads."""
         listings = await self.listings()
         if name not in listings:
             raise missing_model(name, listings, on_demand=True)
-        return listings[name].recipe
+        return listings[name]
 
-    async def capabilities(self, listings: Collection[Listing]) -> Mapping[str, tuple[Capability, ...]]:
-        """What these models can do, by source. Each tokenizer must be read once, so some may lack."""
-        unread = [it for it in listings if it.architecture and it.recipe.source not in self._capabilities]
+    def leaving_no_trace(self, recipe: Recipe) -> Recipe:
+        """The same load, without a new packed file that could change what a later request gets."""
+        return msgspec.structs.replace(recipe, save_packed=not self._settings.on_demand)
+
+    async def capabilities(self, listings: Collection[Listing]) -> Mapping[Edition, tuple[Capability, ...]]:
+        """What these models can do. Each tokenizer must be read once, so some may lack."""
+        unread = [it for it in listings if it.architecture and it.edition not in self._capabilities]
         if unread:
             if self._capabilities_task is None or self._capabilities_task.done():
                 self._capabilities_task = asyncio.create_task(self._read_capabilities(unread))
             await asyncio.wait([self._capabilities_task], timeout=_CAPABILITIES_SECONDS)
         return self._capabilities
 
-    def note_capabilities(self, recipe: Recipe, capabilities: tuple[Capability, ...]) -> None:
+    def note_capabilities(self, listing: Listing, capabilities: tuple[Capability, ...]) -> None:
         """Remembers what a model has turned out to be able to do."""
-        self._capabilities[recipe.source] = capabilities
+        self._capabilities[listing.edition] = capabilities
 
     def close(self) -> None:
         """Stops reading."""
@@ -120,10 +139,8 @@ class Library:
 
     async def _read_capabilities(self, listings: list[Listing]) -> None:
         for listing in listings:
-            if listing.recipe.source not in self._capabilities:  # it may have been loaded meanwhile
-                self.note_capabilities(
-                    listing.recipe, await run_detached(listing.read_capabilities, "cism-library")
-                )
+            if listing.edition not in self._capabilities:  # it may have been loaded meanwhile
+                self.note_capabilities(listing, await run_detached(listing.read_capabilities, "cism-library"))
                 await run_detached(return_memory, "cism-trim")
 
     def _read(self) -> dict[str, Listing]:
@@ -148,15 +165,15 @@ class Library:
     def _listing(self, name: str, source: str, files: list[PreparedModel]) -> Listing:
         recipe = Recipe.of_another(name, source, self._settings, shares_precision=True)
         recipe, precision = recipe.changed(local_files_only=True), recipe.load_options.precision
-        if not files:
-            listing = Listing(recipe, int(os.path.getmtime(source)))
-        else:
+        dated = source
+        if files:
             best = min(
                 files, key=lambda it: (bool(it.revision), it.state != "ready", it.precision != precision)
             )
             if precision is LoadOptions().precision:  # none was chosen, so it runs as it was prepared
                 recipe = recipe.changed(precision=best.precision)
-            listing = Listing(recipe.changed(revision=best.revision), int(os.path.getmtime(best.path)))
+            recipe, dated = recipe.changed(revision=best.revision), best.path
+        listing = Listing(recipe, Edition.of(source), int(os.path.getmtime(dated)))
         outlined = self._outlined.get(listing) or listing.outlined()
         if outlined.architecture:  # a failure may pass: its files may be still being copied
             self._outlined[listing] = outlined

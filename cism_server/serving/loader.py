@@ -88,6 +88,7 @@ class Loader:
         self, recipe: Recipe, progress: Progress, is_wanted: Callable[[], bool]
     ) -> AsyncIterator[Engine]:
         """An engine that is not served. It has its room in the budget, and the block must close it."""
+        recipe = self._library.leaving_no_trace(recipe)
         engine, share = await self._load(recipe, progress, is_wanted)
         try:
             yield engine
@@ -131,10 +132,10 @@ class Loader:
             await asyncio.sleep(_POLL_SECONDS)
             if not is_wanted():
                 return
-        recipe = await self._library.recipe(name)
-        engine, share = await self._load(recipe, load.report, is_wanted, on_demand=True)
+        listing = await self._library.listing(name)
+        engine, share = await self._load(listing.recipe, load.report, is_wanted, on_demand=True)
         info = engine.info
-        self._library.note_capabilities(recipe, info.capabilities)
+        self._library.note_capabilities(listing, info.capabilities)
         log.info("Loaded %s at %s on demand, in %.1f s", name, info.precision, time.monotonic() - start)
         for notice in info.notices:
             log.warning("%s: %s", name, notice)

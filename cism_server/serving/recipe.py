@@ -33,6 +33,7 @@ class Recipe(msgspec.Struct, frozen=True):
     load_options: LoadOptions
     engine_options: EngineOptions
     shares_precision: bool = False  # the precision is that of several models, and may be meant for another
+    save_packed: bool = True  # whether weights that it has to pack are left in the cache
 
     @classmethod
     def of(cls, source: str, settings: Settings) -> Self:
@@ -81,7 +82,7 @@ class Recipe(msgspec.Struct, frozen=True):
     def load(self, progress: Progress | None = None) -> Engine:
         """Loads the model on the calling thread."""
         options = msgspec.structs.asdict(self.load_options) | msgspec.structs.asdict(self.engine_options)
-        return Engine.from_pretrained(self.source, progress=progress, **options)
+        return Engine.from_pretrained(self.source, save_packed=self.save_packed, progress=progress, **options)
 
     async def load_in_background(self, progress: Progress) -> Engine:
         """Loads the model while the others go on serving."""

@@ -59,7 +59,7 @@ async def model_cards(service: Service) -> dict[str, ModelCard]:
     )
     cards = {name: _loaded_card(model) for name, model in models.items()}
     for name, listing in listings.items():
-        cards.setdefault(name, _listed_card(listing, capabilities.get(listing.recipe.source)))
+        cards.setdefault(name, _listed_card(listing, capabilities.get(listing.edition)))
     return cards
 
 

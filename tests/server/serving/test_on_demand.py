@@ -4,17 +4,20 @@ import asyncio
 import gc
 import math
 import random
+import shutil
 import threading
 import weakref
 
 import pytest
 
 from cism_core import (
+    PRECISIONS,
     Engine,
     EngineOptions,
     LoadOptions,
     SettingError,
     estimate_footprint,
+    list_prepared,
     open_checkpoint,
     prepare_folder,
 )
@@ -25,7 +28,7 @@ from tests import tiny
 from tests.server.harness import CHAT, HELLO, RESPONSES, TEXT, error_of, parse_events, server_process
 from tests.tiny import pooling
 
-LOAD, UNLOAD = "/v1/models/load", "/v1/models/unload"
+LOAD, UNLOAD, SHOOTOUT = "/v1/models/load", "/v1/models/unload", "/v1/bench/shootout"
 NAMES = ["a", "b", "c", "org/d"]
 KV_CACHE_MB = 8
 
@@ -158,6 +161,18 @@ async def test_a_folder_that_was_listed_while_it_was_copied_serves_once_it_is_wh
     weights.write_bytes(whole)
     assert (await cards(client))["late"]["precision"] == "fp32"
     await client.post(TEXT, model="late")
+
+
+async def test_a_folder_that_is_replaced_is_listed_as_what_it_has_become(library, tmp_path):
+    folder = tiny.build("llama", tmp_path / "models/m")
+    client = await library(model_dir=folder.parent)
+    await client.post(TEXT, model="m")
+    await client.post(UNLOAD, model="m")
+    assert "chat" in (await cards(client))["m"]["capabilities"]
+    shutil.rmtree(folder)
+    pooling.build("bert", folder)
+    await until(client, lambda card: card.get("capabilities") == ["embedding"], "/v1/models/m")
+    assert (await cards(client))["m"]["architecture"] == "bert"
 
 
 async def test_a_name_without_its_owner_must_fit_one_model(serve, engine_for):
@@ -357,6 +372,19 @@ async def test_a_measurement_counts_against_the_budget(library):
     async with client.open("/v1/bench/auto") as response:
         assert response.status == 202
     await until(client, lambda bench: "--memory-mb" in (bench["error"] or ""), "/v1/bench/auto")
+
+
+async def test_a_shootout_does_not_change_what_a_later_load_gives(library, tmp_path):
+    Engine.from_pretrained(tiny.build("qwen3", tmp_path / "tuned"), "hybrid-int4", threads=1).close()
+    client = await library()
+    before = await client.post(TEXT, model="tuned")
+    async with client.open(SHOOTOUT, model="tuned", text="The lake lies below the hills.") as response:
+        assert response.status == 202
+    await until(client, lambda shootout: shootout["status"] != "running", SHOOTOUT)
+    assert len((await client.get(SHOOTOUT))["result"]["entrants"]) == len(PRECISIONS)
+    await client.post(UNLOAD, model="tuned")
+    assert (await client.post(TEXT, model="tuned"))["system_fingerprint"] == before["system_fingerprint"]
+    assert [packed.precision for packed in list_prepared()] == ["hybrid-int4"]
 
 
 async def test_engines_over_a_stated_budget_are_refused_at_the_start(serve):
