@@ -61,12 +61,7 @@ TILE void quantise_bounded(const float *x, int groups, cism_group *out) {
     for (int g = 0; g < groups; g++, x += CISM_GROUP, out += CISM_TOKEN_TILE) {
         union { int32_t bits; float value; } scale = {bounding_scale_bits(x) & ~3};
         const float inverse = scale.value > 1e-17f ? 1 / scale.value : 0; /* below that, squares underflow */
-        words totals = {0};
-        UNROLL for (int i = 0; i < CISM_GROUP; i += WIDTH) {
-            const words codes = (words)(load(x + i) * inverse + CISM_ROUNDER) - CISM_ROUNDER_BITS;
-            store_bytes(out->codes + i, (ints)codes);
-            totals += codes;
-        }
+        const words totals = round_group(x, inverse, out);
         words second_half;
         UNROLL for (int lane = 0; lane < WIDTH; lane++) second_half[lane] = lane & 2 ? ~0u : 0;
         const uint32_t total = fold_lanes((ints)totals, 0), second = fold_lanes((ints)(totals & second_half), 0);

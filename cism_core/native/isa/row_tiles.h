@@ -23,6 +23,17 @@ INLINE floats exponential(floats x) {
     return (floats)(((words)series + ((words)shifted << 23)) & (words)(x >= -60.0f));
 }
 
+/* Writes a group's codes, and gives each lane's sum of them. */
+INLINE words round_group(const float *x, float inverse, cism_group *out) {
+    words totals = {0};
+    UNROLL for (int i = 0; i < CISM_GROUP; i += WIDTH) {
+        const words codes = (words)(load(x + i) * inverse + CISM_ROUNDER) - CISM_ROUNDER_BITS;
+        store_bytes(out->codes + i, (ints)codes);
+        totals += codes;
+    }
+    return totals;
+}
+
 TILE void quantise(const float *x, int groups, cism_group *out) {
     for (int g = 0; g < groups; g++, x += CISM_GROUP, out += CISM_TOKEN_TILE) {
         /* Compared as integers, a NaN is the largest, so it reaches the scale and the logits. */
@@ -35,12 +46,7 @@ TILE void quantise(const float *x, int groups, cism_group *out) {
         scale.value *= 1.0f / 127;
         scale.bits &= ~3;
         const float inverse = scale.value > 1e-30f ? 1 / scale.value : 0;
-        words totals = {0};
-        UNROLL for (int i = 0; i < CISM_GROUP; i += WIDTH) {
-            const words codes = (words)(load(x + i) * inverse + CISM_ROUNDER) - CISM_ROUNDER_BITS;
-            store_bytes(out->codes + i, (ints)codes);
-            totals += codes;
-        }
+        const words totals = round_group(x, inverse, out);
         uint32_t lanes[WIDTH], total = 0;
         memcpy(lanes, &totals, sizeof lanes);
         _Pragma("GCC unroll 1") for (int i = 0; i < WIDTH; i++) total += lanes[i];

@@ -1,10 +1,10 @@
 /* Builds the shared tiles for the including file's instruction set, and lists them under NAME. */
+#include "row_tiles.h" /* first, as the others build on it */
 #include "bounded_codes.h"
 #include "code_tiles.h"
 #include "float_tiles.h"
 #include "pack_tiles.h"
-#include "row_tiles.h"
-#include "kv_tiles.h" /* these two after the rows' */
+#include "kv_tiles.h"
 #include "state_tiles.h"
 #ifdef MADD_TILES
 #include "madd_tiles.h"
