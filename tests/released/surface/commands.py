@@ -10,9 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
-import cism_core
-
-ROOT = Path(cism_core.__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 _COMMANDS = ("serve", "prepare", "chat", "bench", "info", "cluster")
 _NO_MODEL = "./no such model"  # each command reads its options, and then stops at this
 # Variables and error codes that no quick run brings out. They must at least still be spelt in the source.
@@ -23,14 +21,14 @@ _RARE_NAMES = (
 )
 
 
-def read():
+def read(root=ROOT):
     # Commands set signal handlers and logging, so they get a process of their own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         subjects = pool.submit(_read_commands).result()
     packages = ("cism_core", "cism_server", "bench")
-    source = "".join(path.read_text() for name in packages for path in (ROOT / name).rglob("*.py"))
+    source = "".join(path.read_text() for name in packages for path in (root / name).rglob("*.py"))
     subjects["the source"] = [f"names {name}" for name in _RARE_NAMES if f'"{name}"' in source]
-    return subjects | make_targets((ROOT / "Makefile").read_text())
+    return subjects | make_targets((root / "Makefile").read_text())
 
 
 def make_targets(makefile):
