@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from cism_core import Engine
+from cism_core.loading.checkpoint import open_checkpoint
 from cism_server.settings import SERVE_OPTIONS
 from tests import tiny
 from tests.server.harness import CHAT, TEXT, server_process
@@ -232,7 +233,10 @@ async def test_a_refusal_to_lock_is_reported_and_harmless(client, monkeypatch):
 
 @linux
 async def test_twenty_loads_under_traffic_fail_nothing_and_return_their_memory(tiny_llama, smollm2):
-    async with server_process(tiny_llama, "--served-name", "small", "--threads", 1) as (process, client, _):
+    # By its folder: the first Hugging Face id imports the hub's library, which stays, at about 6 MB.
+    folder = open_checkpoint(smollm2).folder
+    options = "--served-name", "small", "--threads", 1, "--model-dir", folder.parent
+    async with server_process(tiny_llama, *options) as (process, client, _):
         answers, stop = [], asyncio.Event()
 
         async def traffic():
@@ -244,10 +248,10 @@ async def test_twenty_loads_under_traffic_fail_nothing_and_return_their_memory(t
         start, loaded, counts = kilobytes(process.pid, "VmRSS"), [], []
         task = asyncio.create_task(traffic())
         for _ in range(20):
-            assert await load(client, model=smollm2) == {}
-            await client.post(TEXT, model=smollm2, max_tokens=1)
+            assert await load(client, model=folder.name) == {}
+            await client.post(TEXT, model=folder.name, max_tokens=1)
             loaded.append(kilobytes(process.pid, "VmRSS"))
-            await client.post(UNLOAD, model=smollm2)
+            await client.post(UNLOAD, model=folder.name)
             counts.append(len(answers))
         stop.set()
         await task
