@@ -138,3 +138,20 @@ def test_binding_the_teams_leaves_the_process_all_its_cores(variable):
         [sys.executable, "-c", program], env=os.environ | {variable: value}, text=True
     )
     assert found.strip() == f"{machine.default_threads()[0]} {allowed}"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only libgomp has this setting")
+@pytest.mark.parametrize(
+    ("chosen", "spins"),
+    [({}, 10_000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_waiting_threads_soon_sleep_unless_the_user_chose_and_no_child_inherits_that(
+    monkeypatch, chosen, spins
+):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    program = "import os, cism_core; os.system('printenv GOMP_SPINCOUNT')"
+    environment = os.environ | chosen | {"OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
+    assert done.stdout.strip() == chosen.get("GOMP_SPINCOUNT", "")
