@@ -16,7 +16,9 @@ from cism_core.native.team cimport Worker, parallel_for, run_team
 import numpy as np
 
 cdef enum:
-    MOST_COLUMNS = 1024  # in a block. Errors are fed back only within one, which bounds time and memory.
+    # Errors are fed back only within a block of columns, which bounds time and memory.
+    MOST_COLUMNS = 1024
+    WHOLE_COLUMNS = 2048
 
 
 cdef struct Update:
@@ -51,6 +53,8 @@ cdef struct Column:  # of units
 
 
 cdef int block_of(int width) noexcept:
+    if width == WHOLE_COLUMNS:  # one rotation mixes all of it, so half would hide much of its covariance
+        return width
     return round_up(count_of(width, count_of(width, MOST_COLUMNS)), GROUP)
 
 

@@ -43,8 +43,8 @@ _SMALL_MODEL = 100_000_000
 _WIDER: tuple[Format, ...] = ("rotated-int5", "rotated-int6", "rotated-int8")
 _BUDGETS = {
     "int6": _Budget(_WIDER, 6.1),
-    "hybrid-int4": _Budget(("rotated-int4", *_WIDER), 4.76, 0.22),
-    "hybrid-fp4": _Budget(("rotated-fp4", *_WIDER), 4.76, 0.22),
+    "hybrid-int4": _Budget(("rotated-int4", *_WIDER), 4.795, 0.195),
+    "hybrid-fp4": _Budget(("rotated-fp4", *_WIDER), 4.795, 0.195),
 }
 
 
@@ -145,7 +145,7 @@ def _spend_bits(architecture: Architecture, budget: _Budget, harms: Harms | None
             offers.append((gain / added, added * count, key, narrower, wider))
 
     formats = dict.fromkeys(counts, budget.formats[0])
-    bits = budget.bits + budget.small_model_bits * min(1, _SMALL_MODEL / counts.total())
+    bits = budget.bits + budget.small_model_bits * min(1, _SMALL_MODEL / counts.total()) ** 2
     spare = (bits - _COSTS[budget.formats[0]].bits) * counts.total()
     for _, cost, key, narrower, wider in sorted(offers, key=lambda offer: -offer[0]):
         if cost <= spare and formats[key] == narrower:
