@@ -153,6 +153,18 @@ def gguf(model: str, format: str, calibration: str | None = None) -> Path:
         return partial.rename(path)
 
 
+def projector(model: str) -> Path:
+    """The model's tower in the peer's Q8_0, made on first use."""
+    path = MODELS / f"mmproj-{model.replace('/', '--')}.Q8_0.gguf"
+    if not path.exists():
+        MODELS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=MODELS) as scratch:
+            options = ("--mmproj", "--outtype", "q8_0", "--outfile", Path(scratch, path.name))
+            execute(PYTHON, SOURCE / "convert_hf_to_gguf.py", download(model), *options)
+            Path(scratch, path.name).rename(path)
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make peer", description=__doc__)
     parser.add_argument(

@@ -11,12 +11,13 @@ from typing import Any
 
 import msgspec
 
-from bench import embed, openvino_peer, peer, servers
+from bench import embed, openvino_peer, peer, pictures, servers
 from bench.base import Base, find_base
 from bench.checks import CHECKS, Figure, Subject
 from bench.client import BenchError, Client, Completer
 from bench.embed import EMBED_CHECKS
 from bench.multiply import multiply_rate
+from bench.pictures import PICTURE_CHECKS
 from bench.race import BASE, OPENVINO, OURS, Peer, Result, race
 from bench.servers import Server
 from bench.table import filled_table, table
@@ -31,7 +32,9 @@ GROUPS = {
     "long": LONG,
     "checks": list(CHECKS),
     "embed": list(EMBED_CHECKS),
+    "pictures": list(PICTURE_CHECKS),
 }
+MEDIA_CHECKS = PICTURE_CHECKS
 MB = 2**20
 
 
@@ -215,7 +218,7 @@ def parse_options() -> argparse.Namespace:
         "--workload",
         nargs="+",
         default=["races", "checks", "embed"],
-        choices=[*GROUPS, *WORKLOADS, *CHECKS, *EMBED_CHECKS],
+        choices=[*GROUPS, *WORKLOADS, *CHECKS, *EMBED_CHECKS, *MEDIA_CHECKS],
         help="races run for every model and precision, and checks for the first",
     )
     parser.add_argument("--rounds", type=int, default=3)
@@ -263,13 +266,14 @@ def main() -> None:
     options = parse_options()
     names = [name for chosen in options.workload for name in GROUPS.get(chosen, [chosen])]
     binary = Path(options.peer or peer.SERVER).absolute()
-    raced = [*WORKLOADS, "embed-rates"]
+    raced = [*WORKLOADS, "embed-rates", "picture-race"]
     has_races = any(name in raced for name in names)
     others = options.peer not in ("none", OPENVINO)  # llama.cpp and ONNX Runtime
     racing = has_races and others and binary.exists()
     openvino = has_races and (options.peer == OPENVINO if options.peer else openvino_peer.INSTALLED.exists())
     embedding = [name for name in EMBED_CHECKS if name in names]
-    names = [name for name in names if name not in EMBED_CHECKS]
+    media = [name for name in MEDIA_CHECKS if name in names]
+    names = [name for name in names if name not in (*EMBED_CHECKS, *MEDIA_CHECKS)]
     tables = sys.stderr if options.json else sys.stdout
 
     features = fair_peer_features(binary) if racing else None
@@ -307,6 +311,13 @@ def main() -> None:
         peers = others, binary if racing else None, openvino, base
         setup = embed.Setup(options.model[0], options.kernel, options.threads, options.rounds, *peers)
         report.runs.append(measure_embeddings(embedding, setup, report))
+        print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
+    for name in media:
+        print(f"  {name}", file=sys.stderr, flush=True)
+        figures = MEDIA_CHECKS[name](
+            options.kernel, options.threads, options.rounds, binary if racing else None
+        )
+        report.runs.append(Run(pictures.MODEL, "int8", options.kernel, None, None, [], figures))
         print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(report).decode()))

@@ -79,6 +79,12 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("chat", chat.run, chat.OPTIONS, "chat with a model in the terminal")
     command.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    command.add_argument(
+        "prompt", metavar="PROMPT", nargs="?", help="answer this, after any piped input, and end"
+    )
+    command.add_argument(
+        "--image", metavar="FILE", action="append", default=[], help="a picture to ask about"
+    )
 
     command = add("bench", bench.run, bench.OPTIONS, "find a model's fastest settings on this machine")
     command.add_argument("model", metavar="MODEL", help=MODEL_HELP)

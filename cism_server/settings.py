@@ -47,6 +47,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allow_host: Annotated[
         tuple[str, ...], Option("network", "NAME", "accept this Host header on a loopback bind; * allows all")
     ] = ()
+    allow_media_host: Annotated[
+        tuple[str, ...],
+        Option(
+            "network", "HOST", "fetch pictures from this host, HOST:PORT or *.DOMAIN (default: from none)"
+        ),
+    ] = ()
     sse_keepalive: Annotated[
         Seconds,
         Option("network", "SECONDS", "send a comment on a stream that has been quiet this long; 0 is off"),
@@ -130,6 +136,7 @@ class ServerKeywords(EngineKeywords, total=False):
     no_api_key: bool
     allow_origin: str | Sequence[str]
     allow_host: str | Sequence[str]
+    allow_media_host: str | Sequence[str]
     sse_keepalive: float
     client_timeout: float
     shutdown_grace: float

@@ -8,7 +8,7 @@ import pytest
 
 from cism_core import Engine
 from tests import tiny
-from tests.tiny import pooling
+from tests.tiny import pooling, seeing
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +25,7 @@ def tiny_model(tmp_path_factory):
     """`tiny_model(name)` is the shared folder of a tiny model. To edit one, `build` another."""
     root = tmp_path_factory.mktemp("models")
     builders = dict.fromkeys(tiny.TINY_MODELS, tiny.build) | dict.fromkeys(pooling.MODELS, pooling.build)
+    builders |= dict.fromkeys(seeing.MODELS, seeing.build)
     return functools.cache(lambda name: builders[name](name, root / f"tiny-{name}"))
 
 

@@ -10,8 +10,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # Each may import itself and what stands before it. docs/architecture.md draws the same order.
-CORE = "api files models native host text sources structured quant runtime cache store scheduling speculation"
-CORE += " tasks engine __init__"
+CORE = "api files models native host text media sources structured quant runtime cache store"
+CORE += " scheduling speculation tasks engine __init__"
 SERVER = "version settings log errors threads changes runner models requests measure http routes console app"
 SERVER += " __init__ commands cli __main__"
 LAYERS = [f"cism_core.{name}" for name in CORE.split()] + [f"cism_server.{name}" for name in SERVER.split()]

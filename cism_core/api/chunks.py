@@ -16,6 +16,7 @@ BLOCK_SIZE = 16  # tokens in a KV block
 NO_BLOCK = -1  # in a block table, where a block has left the window
 MAX_TOP_LOGPROBS = 20
 MAX_UNSAVED_TOKENS = 255  # in a chunk, after its last `StateSave`
+MAX_TWO_WAY_TOKENS = 1120  # of a picture whose tokens see each other
 
 
 class Sampler(msgspec.Struct, frozen=True):
@@ -57,12 +58,29 @@ class StateSave(msgspec.Struct, frozen=True):
     blocks: array[int]  # typecode "i": `Model.state_blocks` of them, in any order
 
 
+class Embedded(msgspec.Struct):
+    """Positions `start` to `end` of a sequence, whose embeddings come from a tower and not from tokens."""
+
+    start: int
+    end: int
+    # (end - start, `Architecture.row_size`). It may be None while no chunk reaches those positions.
+    rows: NDArray[np.float32] | None
+    columns: int = 1  # of the grid that they fill, row by row
+
+
+class Tap(msgspec.Struct):
+    """Asks for what some heads of cross-attention compare: the keys of the memory, and then the queries."""
+
+    heads: array[int]  # typecode "i": a layer and a head, for each
+    out: NDArray[np.float32]  # (positions of the sequence, heads, head size)
+
+
 class Chunk(msgspec.Struct):
     """One sequence's share of a step: compute `tokens[start:end]`, and cache their keys and values.
 
     Every layer stores the whole step's keys and values before it attends, so a chunk may read
     blocks that another chunk of the same step fills. Two chunks must not fill the same block.
-    An encoder's chunk is its whole sequence.
+    An encoder's chunk is its whole sequence. No chunk may end inside a picture whose tokens see each other.
 
     A model with recurrent layers reads `state`, and writes `saves`: at least one, in order of position, each
     after `start` and no later than `end`. Only the last may have the blocks of `state`, and no other chunk of
@@ -78,6 +96,8 @@ class Chunk(msgspec.Struct):
     second_text: int | None = None  # in a pair, the position from which tokens are of the second type
     state: array[int] | None = None  # the blocks of the state after `start` tokens; None if that is 0
     saves: Sequence[StateSave] = ()
+    embedded: Sequence[Embedded] = ()  # all of the sequence's, in order
+    tap: Tap | None = None
 
 
 class Reading(msgspec.Struct):

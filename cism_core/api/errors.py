@@ -32,7 +32,11 @@ class PromptError(RequestError):
 
 
 class UnsupportedError(PromptError):
-    """A request asks for what CISM or the model cannot do, such as to read an image."""
+    """A request asks for what CISM or the model cannot do, such as to read a PDF."""
+
+
+class PictureError(PromptError):
+    """A picture is damaged, too large, or in a form that is not read."""
 
 
 class ContextLengthError(RequestError):

@@ -16,6 +16,11 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256  # characters
 MAX_LISTED_TOKENS = 1024  # in `logit_bias`, and in `stop_token_ids`
 MAX_SPEC_K = 16
+MAX_PICTURES = 100  # in a conversation
+MAX_PICTURE_BYTES = 48 * 2**20  # of one file
+MAX_PICTURE_PIXELS = 110_000_000  # a phone's largest usual photo has 108 million
+MAX_PICTURE_SIDE = 65_535
+MAX_PROMPT_PIXELS = 600_000_000  # of all a conversation's pictures
 MAX_SCHEMA_BYTES = 256 * 1024
 
 

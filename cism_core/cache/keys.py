@@ -1,18 +1,27 @@
 """Names for blocks, by which equal prefixes find each other."""
 
 from array import array
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from cism_core.api.chunks import BLOCK_SIZE
+from cism_core.api.spans import Span
 
 KEY_BYTES = 16
 
 
 class BlockKeys:
-    """The keys of one growing sequence. Each is a hash of the salt and of every token up to a block's end."""
+    """The keys of one growing sequence. Each is a hash of the salt and of all up to a block's end.
 
-    def __init__(self, tokens: "array[int]", salt: bytes) -> None:
+    That is every token, and the place and the digest of every span that has begun.
+    """
+
+    def __init__(self, tokens: "array[int]", salt: bytes, spans: Sequence[Span] = ()) -> None:
         self._tokens = tokens
+        self._digests: dict[int, bytes] = {}  # of the spans that begin in a block, by its end
+        for span in spans:
+            end = (span.start // BLOCK_SIZE + 1) * BLOCK_SIZE
+            self._digests[end] = self._digests.get(end, b"") + span.start.to_bytes(4) + span.digest
         self._chain = [_hash(salt)]  # then the key of each block that has been asked for
 
     def __getitem__(self, index: int) -> bytes:
@@ -20,7 +29,8 @@ class BlockKeys:
         chain = self._chain
         while len(chain) <= index + 1:
             end = len(chain) * BLOCK_SIZE
-            chain.append(_hash(chain[-1] + self._tokens[end - BLOCK_SIZE : end].tobytes()))
+            tokens = self._tokens[end - BLOCK_SIZE : end].tobytes()
+            chain.append(_hash(chain[-1] + tokens + self._digests.get(end, b"")))
         return chain[index + 1]
 
 

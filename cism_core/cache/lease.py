@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from cism_core.api.chunks import NO_BLOCK, Chunk, Readout, Sampler, StateSave
+from cism_core.api.spans import Span
 from cism_core.cache.disk import Lookup, Restore
 from cism_core.cache.keys import BlockKeys
 from cism_core.cache.states import HeldStates
@@ -19,10 +20,13 @@ class Lease:
     `restore`, some of the blocks are still being read from disk.
     """
 
-    def __init__(self, tokens: "array[int]", salt: bytes, private: bool = False) -> None:
+    def __init__(
+        self, tokens: "array[int]", salt: bytes, private: bool = False, spans: Sequence[Span] = ()
+    ) -> None:
         self.tokens = tokens
+        self.spans = spans
         self.private = private  # nothing of it goes to disk
-        self.keys = BlockKeys(tokens, salt)
+        self.keys = BlockKeys(tokens, salt, spans)
         self.block_tables: list[array[int]] = []
         self.states: HeldStates | None = None  # from when it first has room, if the model has any
         self.computed = 0
@@ -55,6 +59,7 @@ class Lease:
         # A draft goes on a copy, so that a sequence's own tokens are always certain.
         tokens = self.tokens + array("i", draft) if draft else self.tokens
         chunk = Chunk(tokens, start, end, self.block_tables, readouts, sampler, second_text)
+        chunk.embedded = self.spans
         if states := self.states:
             known = len(self.tokens)
             chunk.state = states.latest if start <= known else states.scratch

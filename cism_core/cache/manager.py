@@ -46,6 +46,7 @@ class CacheManager:
         `step_tokens` is the most tokens of a sequence for which `reserve` must find room at once.
         """
         self.num_blocks = num_blocks
+        self.step_tokens = step_tokens
         self.pool = BlockPool(num_blocks * max(1, len(windows)), state.blocks if state else 0)
         self.disk: DiskTier | None = None
         self.disk_hits = 0  # tokens

@@ -262,8 +262,9 @@ class Core:
 
     def _start_task(self, entry: _Open, task: Task) -> None:
         batch = entry.submission if len(entry.submission.requests) > 1 else None
+        request = entry.request
         sequence = entry.sequences[task] = SequenceState(
-            task.tokens, entry.request.params.priority, entry.salt, task.atomic, entry.private, batch
+            task.tokens, request.params.priority, entry.salt, task.atomic, entry.private, batch, request.spans
         )
         self._owners[sequence] = entry, task
         _declare_needs(sequence, task, entry.spec_k)
@@ -411,7 +412,9 @@ class Core:
             self._take_from_backlog(submission, now)
         if request.unfinished:
             return
-        request.finish_reason = reason
+        for span in request.spans:
+            span.progress = None  # which refers to the span, and so would wait for a collection
+        request.finish_reason, request.spans = reason, ()
         request.timeline.finished = now
         if not submission.sequences:
             self._unscheduled.pop(submission, None)

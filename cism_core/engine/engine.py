@@ -37,6 +37,7 @@ from cism_core.cache.disk import FLUSH_SECONDS
 from cism_core.engine.core import Core
 from cism_core.engine.load_plan import LoadPlan, plan_load
 from cism_core.engine.parts import Parts, build_parts, engine_info, open_prompt_files
+from cism_core.engine.pictures import PromptPictures, vision_of
 from cism_core.engine.pooling import EmbedKeywords, InputType, Pooled, PoolPreparer, RerankKeywords
 from cism_core.engine.preparation import Prompt
 from cism_core.engine.request import Output, Request, join_outputs, mean_nll, take_all
@@ -215,7 +216,9 @@ class Engine:
         """The ids of a conversation, rendered by the chat template up to the start of the reply."""
         parts = self._parts_for("completion")
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
-        return parts.template.render(messages, tools, variables, cancel=cancel).token_ids
+        pictures = self._new_pictures(cancel)
+        lay_out = pictures.lay_out if pictures else None
+        return parts.template.render(messages, tools, variables, None, cancel, lay_out).token_ids
 
     # Generating and scoring. `more` are the fields of `SamplingParams`; here decoding is greedy by default.
 
@@ -340,12 +343,19 @@ class Engine:
         use = tool_use(tools, tool_choice, parallel_tool_calls)
         check = partial(parts.preparer.refuse_if_huge, params=params, name="messages", cancel=cancel)
         variables = gather_variables(variables, continue_final_message, add_generation_prompt, documents)
-        chat = parts.template.render(messages, tools if use else (), variables, check, cancel)
+        pictures = self._new_pictures(cancel)
+        lay_out = pictures.lay_out if pictures else None
+        chat = parts.template.render(messages, tools if use else (), variables, check, cancel, lay_out)
         params = with_thinking_budget(
             params, variables.get("reasoning_effort"), parts.options.thinking_budget
         )
         grammar = self._compiler.compile(params.structure, use, chat, cancel)
-        return parts.preparer.generation(chat.token_ids, params, grammar=grammar, chat=chat, cancel=cancel)
+        request = parts.preparer.generation(
+            chat.token_ids, params, grammar=grammar, chat=chat, pictures=pictures, cancel=cancel
+        )
+        if request.spans and self.model.tower:
+            self.model.tower.load()  # here, where it holds up no stream
+        return request
 
     def prepare_nll(
         self, text: Prompt, window: int = 128, *, cancel: threading.Event | None = None
@@ -429,6 +439,10 @@ class Engine:
             return self.prepare_batch(prompts, params, cancel=cancel)
         except AbortedError:  # the caller expects outputs that end in "abort", and they need no grammar
             return self.prepare_batch(prompts, msgspec.structs.replace(params, structure=None))
+
+    def _new_pictures(self, cancel: threading.Event | None) -> PromptPictures | None:
+        vision = vision_of(self._checkpoint)
+        return PromptPictures(self._checkpoint, vision, cancel) if vision else None
 
     def _parts_for(self, capability: Capability) -> Parts:
         """The current parts. Raises `UnsupportedError` if the model lacks the capability."""

@@ -7,7 +7,7 @@ import msgspec
 
 from cism_core.api.options import EngineOptions, LoadOptions, Precision, Progress
 from cism_core.models.architecture import Architecture
-from cism_core.runtime.memory import Footprint, Sizes, footprint_of
+from cism_core.runtime.memory import Footprint, Sizes, footprint_of, tower_bytes
 from cism_core.speculation.draft_model import open_draft_model
 from cism_core.store.opening import OpenedModel, open_model
 
@@ -64,4 +64,6 @@ def estimate_footprint(model: str | Path, loading: LoadOptions, options: EngineO
 def _sizes(model: OpenedModel, architecture: Architecture, kv_precision: str | None) -> Sizes:
     """Those of a model that is not loaded. The weights' is exact once they have been packed."""
     sizes = Sizes.of(architecture, model.precision, kv_precision, rounded=model.checkpoint.rounded)
+    if tower := model.checkpoint.tower:
+        sizes = sizes._replace(tower_bytes=tower_bytes(tower.modality, architecture, model.precision))
     return sizes._replace(weight_bytes=model.manifest.layout.size) if model.manifest else sizes

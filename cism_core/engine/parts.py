@@ -10,6 +10,7 @@ from cism_core.cache.block_files import BlockFiles
 from cism_core.cache.disk import DiskTier
 from cism_core.cache.manager import CacheManager
 from cism_core.cache.states import StateSize
+from cism_core.engine.pictures import vision_of
 from cism_core.engine.pooling import PoolPreparer
 from cism_core.engine.preparation import Preparer
 from cism_core.runtime.fingerprint import fingerprint_of
@@ -55,15 +56,20 @@ def build_parts(
 ) -> Parts:
     """Replaces the model's KV pool, once nothing else can fail. Raises `SettingError`."""
     source, tool_source = _template_sources(checkpoint, options.chat_template)
-    template, pooler = ChatTemplate(source, checkpoint.text.tokenizer, tool_source), checkpoint.pooler
+    template, pooler = _template(checkpoint, options.chat_template), checkpoint.pooler
     wanted, num_blocks = _wanted_context(checkpoint, options), cache_blocks(model, options)
-    cache = _new_cache(model, num_blocks, options.step_tokens)
+    vision, step_tokens = vision_of(checkpoint), options.step_tokens
+    if vision and model.architecture.sees_whole_pictures:
+        step_tokens = max(step_tokens, vision.most_tokens)
+    cache = _new_cache(model, num_blocks, step_tokens)
     context_length = cache.longest_sequence(wanted)
     drafter = None
     if draft:
         blocks = draft_blocks(draft.model, model, num_blocks, context_length)
         drafter = Drafter(draft, model, _new_cache(draft.model, blocks, STEP_TOKENS))
     memory = model.allocate_kv(num_blocks)
+    if model.tower:
+        model.tower.forget()
     if files:
         cache.disk = DiskTier(files, memory, cache.pool)
 
@@ -112,8 +118,7 @@ def open_prompt_files(checkpoint: Checkpoint, model: Model, options: EngineOptio
 
 def capabilities_of(checkpoint: Checkpoint, chat_template: str | None = None) -> tuple[Capability, ...]:
     """What an engine of this checkpoint would be able to do. Reads no weights."""
-    source, tool_source = _template_sources(checkpoint, chat_template)
-    return _capabilities(checkpoint, ChatTemplate(source, checkpoint.text.tokenizer, tool_source))
+    return _capabilities(checkpoint, _template(checkpoint, chat_template))
 
 
 def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts) -> EngineInfo:
@@ -152,6 +157,12 @@ def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts) -> EngineInf
 def _template_sources(checkpoint: Checkpoint, given: str | None) -> tuple[str | None, str | None]:
     """The default template, and the one for tools. One that is given replaces both."""
     return (given, None) if given else (checkpoint.text.chat_template, checkpoint.text.tool_template)
+
+
+def _template(checkpoint: Checkpoint, given: str | None) -> ChatTemplate:
+    source, tool_source = _template_sources(checkpoint, given)
+    vision = vision_of(checkpoint)
+    return ChatTemplate(source, checkpoint.text.tokenizer, tool_source, vision.marks if vision else None)
 
 
 def _capabilities(checkpoint: Checkpoint, template: ChatTemplate) -> tuple[Capability, ...]:

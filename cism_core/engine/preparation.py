@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from cism_core.api.chunks import Sampler
 from cism_core.api.errors import ContextLengthError, ParameterError, PromptError, check_cancel
 from cism_core.api.params import DEFAULT_NEW_TOKENS, Infill, JsonSchema, SamplingParams
+from cism_core.api.spans import Span
 from cism_core.api.warnings import RequestWarning
+from cism_core.engine.pictures import PromptPictures
 from cism_core.engine.request import Request
 from cism_core.sources.checkpoint import Checkpoint
 from cism_core.structured.constraint import Constraint, GrammarBudget
@@ -56,6 +58,7 @@ class Preparer:
         grammar: CompiledGrammar | None = None,
         budget: GrammarBudget | None = None,
         chat: ChatPrompt | None = None,
+        pictures: PromptPictures | None = None,
         private: bool = False,
         cancel: threading.Event | None = None,
     ) -> Request:
@@ -74,6 +77,10 @@ class Preparer:
             if chat and params.add_special_tokens:
                 prompt = self._checkpoint.text.tokenizer.with_bos(chat.token_ids)
             ids, truncated = self._prompt_ids(prompt, params, "messages" if chat else "prompt", cancel)
+        spans: list[Span] = []
+        if pictures and isinstance(prompt, list):
+            spans, dropped = pictures.spans(prompt, truncated)
+            ids, truncated = ids[dropped - truncated :], dropped
         warnings: list[str] = []
         if chat:
             _check_continuation(chat, params)
@@ -91,7 +98,7 @@ class Preparer:
             goal = self._goal(ids, params, eos_ids, min_indent, chat, grammar, budget or GrammarBudget())
             samplers = self._samplers(params, len(ids))
             tasks = [Decode(goal, sampler, self._context_length) for sampler in samplers]
-        return Request(ids, params, tasks, chat, private, tuple(warnings), truncated)
+        return Request(ids, params, tasks, chat, private, tuple(warnings), truncated, spans)
 
     def logits(self, prompt: Prompt, all_positions: bool) -> tuple[Request, NDArray[np.float32]]:
         """A request, and the rows that it fills as it runs."""

@@ -11,6 +11,7 @@ import msgspec
 from cism_core.api.errors import CismError
 from cism_core.api.outputs import FinishReason, Timeline, Timings, TokenLogprob, Usage
 from cism_core.api.params import SamplingParams
+from cism_core.api.spans import Span
 from cism_core.tasks.task import Task
 from cism_core.text.chat import ChatPrompt
 
@@ -30,6 +31,7 @@ class Request:
     private: bool = False  # shares no blocks with other requests, and leaves none in the cache
     warnings: tuple[str, ...] = ()  # what was relaxed or skipped to serve it
     truncated_tokens: int = 0  # those that `truncate_prompt_tokens` took from the prompt
+    spans: Sequence[Span] = ()  # of its pictures or its sound, until it ends
     # Each is made only when another ends, since a request that pools may have thousands.
     later_tasks: Iterator[Task] = field(default_factory=lambda: iter(()))
     timeline: Timeline = field(default_factory=Timeline)

@@ -14,6 +14,7 @@ import msgspec
 from cism_core.api.chunks import Chunk
 from cism_core.api.errors import GenerationError
 from cism_core.runtime.model import Model
+from cism_core.runtime.tower import TowerModel
 from cism_core.scheduling.dealing import Slot
 from cism_core.speculation.proposer import DraftRequest, Proposer
 from cism_core.tasks.task import Ask, Task
@@ -27,7 +28,7 @@ class Turn(msgspec.Struct):
     """A slot of a step, its task, and what comes of them.
 
     Once the step has run, a turn has `computed` or a `failure`; or neither, if the step was interrupted
-    before anything came of it, or had no time left to ask it.
+    before anything came of it, had no time left to ask it, or only ran the tower for it.
     """
 
     slot: Slot
@@ -57,7 +58,11 @@ def run_step(step: Step, model: Model, proposer: Proposer) -> None:
         if step.seconds is None:
             began = time.perf_counter()
             try:
-                _compute(step, model, proposer)
+                turns = step.turns
+                if model.tower:
+                    turns = _encode(turns, model.tower, model.threads)
+                    began = time.perf_counter()  # the pacer learns only what tokens cost
+                _compute(turns, model, proposer)
             finally:  # even after an interrupt, the step must be able to end
                 step.seconds = time.perf_counter() - began
 
@@ -70,16 +75,29 @@ def as_failure(error: Exception) -> GenerationError:
     return GenerationError("The request failed inside the engine. The log has the cause.")
 
 
-def _compute(step: Step, model: Model, proposer: Proposer) -> None:
+def _encode(turns: list[Turn], tower: TowerModel, threads: int) -> list[Turn]:
+    """Runs the tower for the turns that wait for it, and returns the others."""
+    for turn in turns:
+        if turn.slot.spans:
+            sequence = turn.slot.sequence
+            try:
+                salt = None if sequence.lease.private else sequence.salt
+                tower.encode(turn.slot.spans, salt, turn.slot.seconds, threads)
+            except Exception as error:  # noqa: BLE001
+                turn.failure = as_failure(error)
+    return [turn for turn in turns if not turn.slot.spans]
+
+
+def _compute(turns: list[Turn], model: Model, proposer: Proposer) -> None:
     may_draft = False
-    for turn in step.turns:
+    for turn in turns:
         may_draft = may_draft or turn.slot.sequence.lookahead > 0
     if may_draft:
-        _propose(step.turns, proposer)
+        _propose(turns, proposer)
     began = time.perf_counter()
     asked: list[_Asked] = []
     constrained = []
-    for turn in step.turns:
+    for turn in turns:
         if turn.task.constrained:
             constrained.append(turn)
         else:

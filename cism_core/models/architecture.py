@@ -9,7 +9,9 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from cism_core.api.chunks import BLOCK_SIZE
 from cism_core.models.layers import (
+    Attention,
     KvShape,
     Layer,
     StateShape,
@@ -43,6 +45,10 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     # residual, and its transpose narrows the residual for the head.
     embedding_size: int = 0
     logit_cap: float | None = None  # each logit x becomes cap * tanh(x / cap)
+    added_rows: int = (
+        0  # a picture's token brings so many more rows, one to add after each of the first layers
+    )
+    picture_token: int = 0  # whose row of the table a picture's token takes
 
     def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
         """Each sublayer in the order that they run, with the number of its layer."""
@@ -125,6 +131,22 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     def is_encoder(self) -> bool:
         """Whether its attention looks both ways."""
         return isinstance(self.layers[0].mixer, TwoWayAttention)
+
+    @property
+    def row_size(self) -> int:
+        """The floats that a tower gives for each token."""
+        return self.hidden_size * (1 + self.added_rows)
+
+    @property
+    def sees_whole_pictures(self) -> bool:
+        """Whether any layer lets a picture's tokens see each other, so that they share a step."""
+        return any(isinstance(kind, Attention) and kind.sees_whole_pictures for _, kind in self.sublayers())
+
+    @property
+    def memory_length(self) -> int:
+        """The positions before the text, which hold what cross-attention reads: whole blocks, or none."""
+        cross = self.layers[0].cross_attention
+        return -(-cross.length // BLOCK_SIZE) * BLOCK_SIZE if cross else 0
 
     @property
     def caches(self) -> list[KvShape]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from cism_core.api.chunks import MAX_TWO_WAY_TOKENS
 from cism_core.api.errors import ModelError
 from cism_core.models.layers import Activation
 
@@ -12,6 +13,7 @@ Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 HeadSize = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # or a count of heads
 Taps = Annotated[int, msgspec.Meta(ge=2, le=256)]  # of a convolution
 ExpertCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+TwoWayTokens = Annotated[int, msgspec.Meta(gt=0, le=MAX_TWO_WAY_TOKENS)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -85,9 +87,14 @@ class Config(msgspec.Struct, kw_only=True):
     @property
     def activation(self) -> Activation:
         """What `hidden_act` names. Raises `ModelError` if that is not implemented."""
-        if self.hidden_act not in _ACTIVATIONS:
-            raise unsupported("the activation", self.hidden_act, ", ".join(_ACTIVATIONS))
-        return _ACTIVATIONS[self.hidden_act]
+        return activation_named(self.hidden_act)
+
+
+def activation_named(name: str) -> Activation:
+    """The activation that a config names. Raises `ModelError` if that is not implemented."""
+    if name not in _ACTIVATIONS:
+        raise unsupported("the activation", name, ", ".join(_ACTIVATIONS))
+    return _ACTIVATIONS[name]
 
 
 # The fields that are read for every family, by transformers or by the library whose models set them.

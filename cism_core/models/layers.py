@@ -15,11 +15,14 @@ from cism_core.models.tensors import TensorSpec
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 
-class Rope(msgspec.Struct, frozen=True):
+class Rope(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     """Rotates channel i of a head with channel i + len(frequencies). Later channels pass unchanged."""
 
     frequencies: tuple[float, ...]  # radians a position, with any scaling applied
     magnitude: float = 1.0  # multiplies cosine and sine
+    # If given, the coordinate that each frequency follows: 0 is a token's time, 1 its row and 2 its column.
+    # In text the three are equal, and a picture advances them by only its longer side.
+    axes: tuple[int, ...] = ()
 
 
 class QueryGrowth(msgspec.Struct, frozen=True):
@@ -96,6 +99,7 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     value_norm: bool = False  # each head's value is normed, with no weight
     query_growth: QueryGrowth | None = None
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it makes none
+    sees_whole_pictures: bool = False  # a picture's token sees the later tokens of that picture too
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         """Its tensors in their order of use, without their biases."""
@@ -145,6 +149,30 @@ class TwoWayAttention(Attention, frozen=True, kw_only=True):
         return 4 * self.heads * self.head_size
 
 
+class CrossAttention(Attention, frozen=True, kw_only=True):
+    """Attention to a memory, which is an encoder's output for the first `length` positions of the sequence.
+
+    Those positions go through no layer. Their keys and values take their places in the cache of the layer's
+    own attention, which must have the same heads, and which sees only the text after them.
+    """
+
+    length: int
+
+    def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        """Its tensors in their order of use, without their biases."""
+        width = self.heads * self.head_size
+        yield TensorSpec("cross_attention_norm", (hidden_size,), "norm")
+        yield TensorSpec("cross_query", (width, hidden_size), "projection", "cross_input")
+        yield TensorSpec("cross_output", (hidden_size, width), "projection", "cross_attended")
+        yield TensorSpec("cross_key", (width, hidden_size), "projection", "memory")
+        yield TensorSpec("cross_value", (width, hidden_size), "projection", "memory")
+
+    @property
+    def cache(self) -> None:
+        """It has none of its own."""
+        return None
+
+
 class Mlp(Sublayer, frozen=True, kw_only=True):
     """A dense feed-forward: down(activation(gate) * up), or down(activation(up)) without a gate."""
 
@@ -186,11 +214,14 @@ class Layer(msgspec.Struct, frozen=True):
     feed_forward: Sublayer
     per_layer_input: PerLayerInput | None = None
     scaled: bool = False  # it ends by multiplying the residual by a number of its own
+    cross_attention: CrossAttention | None = None
 
     @property
     def sublayers(self) -> tuple[Sublayer, ...]:
         """Those that it has, in the order that they run."""
-        return self.mixer, self.feed_forward, *([self.per_layer_input] if self.per_layer_input else [])
+        return tuple(
+            filter(None, (self.mixer, self.cross_attention, self.feed_forward, self.per_layer_input))
+        )
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         """Its tensors in their order of use, without their biases."""

@@ -9,12 +9,15 @@ cdef class Builder:
     cdef bint quantise  # activations become 8-bit codes
     cdef int layer  # the number of the one that is being built
     cdef str prefix  # of its tensors
+    cdef int memory_length  # as in `Architecture`
     cdef bint for_readouts  # the sublayer that is being built runs only for the tokens that have a readout
+    cdef bint runs_alone  # each sublayer does, so none may leave its preparations to an earlier one
     cdef list cache_places  # (cache group, offset in a block) of each cache that no layer has taken yet
     cdef list state_places  # those of the strips of each state that no layer has taken yet
     cdef dict declared  # name: TensorSpec
     cdef dict untaken  # name: Packed
     cdef dict readers  # name of an input: the Packed of each matrix that reads it
+    cdef dict limits  # name of a matrix: its limits, if it has any
     cdef dict recorded  # name of an input: its id and its width
     cdef dict addresses  # key: shared memory
 

@@ -20,7 +20,9 @@ cdef class Builder:
         self.prefix = ""
         self.declared = architecture.tensors()
         self.untaken = dict(weights)
+        self.memory_length = architecture.memory_length
         self.readers = {}
+        self.limits = {}
         for name, packed in weights.items():
             spec = self.declared.get(name)
             if spec is not None and spec.input:
@@ -50,6 +52,8 @@ cdef class Builder:
             rows, columns = self.declared[name].shape
             matrix = borrow_matrix(self.arena, self.take(name), rows, columns)
             matrix.bias = self.vector(name + ".bias")
+            matrix.limits = self.vector(name + "_limits")
+            self.limits[name] = <size_t>matrix.limits
             self.workspace.widest = max(self.workspace.widest, round_up(columns, GROUP))
         return matrix
 
@@ -87,6 +91,7 @@ cdef class Builder:
             self.recorded.setdefault(spec.input, (len(self.recorded), size))[0],
             <float *>self.shared((key, stride, rows), rows * stride * sizeof(float)), stride, groups,
             self.quantise, Transform(0, 0, NULL, NULL, NULL), NULL, token_bytes(groups, self.quantise),
+            <const float *><size_t>self.limits.get(spec.name, 0),
         )
         for packed in self.readers[spec.input]:
             if packed.format != "fp32" and inputs.transformed == NULL:

@@ -14,7 +14,10 @@ cdef struct Slice:  # up to `Workspace.slice_tokens` tokens of a step
     int first_sublayer  # it runs these, which are all of them unless their weights are loaded in turn
     int end_sublayer
     int kept  # rows that go on past `Network.kv_depth`
+    int attention_pass  # for `run_alone`
 
 
 cdef int run_slice(Slice *piece, int threads) except -1 nogil
+cdef int store_memory(Slice *piece, int threads) except -1 nogil
+cdef int run_alone(Slice *piece, int threads) except -1 nogil
 cdef int replay_slice(Slice *piece, int threads) except -1 nogil

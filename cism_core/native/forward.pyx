@@ -12,8 +12,8 @@ from cism_core.native.paged_attention cimport Token
 from cism_core.native.sampler cimport PART, part_size, scan_part
 from cism_core.native.team cimport Worker, parallel_for, run_team
 from cism_core.native.workspace cimport (
-    HEAD, NORM, SAMPLE, Frame, Sublayer, Workspace, apply_norm, defers_rows, end_stage, feed_rows, rescale,
-    scratch_of,
+    HEAD, NORM, SAMPLE, STORE, WHOLE, Frame, Pass, Sublayer, Workspace, apply_norm, defers_rows, end_stage,
+    feed_rows, rescale, scratch_of,
 )
 
 
@@ -51,11 +51,62 @@ cdef int replay_slice(Slice *piece, int threads) except -1 nogil:
 
 cdef void replay(void *context, Worker *worker) noexcept nogil:
     cdef const Network *net = (<Slice *>context).network
-    cdef Frame frame = Frame(worker, &net.workspace, NULL, (<Slice *>context).count, False, 0, NULL)
+    cdef Frame frame = Frame(worker, &net.workspace, NULL, (<Slice *>context).count, False, 0, NULL, WHOLE)
     cdef int index
     for index in range(net.sublayer_count):
         if net.sublayers[index].replay != NULL:
             net.sublayers[index].replay(net.sublayers + index, &frame)
+
+
+cdef int store_memory(Slice *piece, int threads) except -1 nogil:
+    """Stores the keys and values that each layer's cross-attention makes of these tokens' rows."""
+    return run_team(threads, project_memory, piece)
+
+
+cdef void project_memory(void *context, Worker *worker) noexcept nogil:
+    cdef const Slice *piece = <Slice *>context
+    cdef const Network *net = piece.network
+    cdef Feed feed
+    cdef Frame frame = Frame(worker, &net.workspace, piece.tokens, piece.count, False, omp_get_wtime(), &feed,
+                             STORE)
+    cdef Place place = Place(piece, net, &frame, NULL, NULL, NULL, NULL, NULL)
+    cdef int index
+    for index in range(net.sublayer_count):
+        if net.sublayers[index].memory.floats != NULL:
+            feed = feed_residual(&place, &net.sublayers[index].memory)
+            net.sublayers[index].run(net.sublayers + index, &frame)
+
+
+cdef int run_alone(Slice *piece, int threads) except -1 nogil:
+    """Takes the tokens' rows through `piece.first_sublayer`, and adds its output to them in place."""
+    cdef const Sublayer *sublayer = piece.network.sublayers + piece.first_sublayer
+    if sublayer.plan != NULL:
+        sublayer.plan(sublayer, piece.tokens, piece.count, threads)
+    return run_team(threads, forward_alone, piece)
+
+
+cdef void forward_alone(void *context, Worker *worker) noexcept nogil:
+    cdef const Slice *piece = <Slice *>context
+    cdef const Network *net = piece.network
+    cdef Feed feed
+    cdef Frame frame = Frame(worker, &net.workspace, piece.tokens, piece.count, True, omp_get_wtime(), &feed,
+                             <Pass>piece.attention_pass)
+    cdef Place place = Place(piece, net, &frame, NULL, NULL, NULL, NULL, NULL)
+    place.starting = net.sublayers + piece.first_sublayer
+    feed = feed_residual(&place, &place.starting.normed)
+    end_stage(&frame, NORM)
+    place.starting.run(place.starting, &frame)
+    if frame.attention_pass != STORE:
+        place.residual, place.finished = place.updated, place.starting
+        parallel_for(worker, piece.count, write_back, &place)
+
+
+cdef void write_back(void *context, int token, int thread) noexcept nogil:
+    cdef const Place *place = <Place *>context
+    cdef const Workspace *workspace = &place.network.workspace
+    cdef float *residual = place.residual + token * workspace.stride
+    update_residual(place, token, thread, residual)
+    memcpy(<float *>place.frame.tokens[token].row, residual, workspace.hidden_size * sizeof(float))
 
 
 cdef void choose_kept_rows(Slice *piece) noexcept nogil:
@@ -83,7 +134,7 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
     cdef const Network *net = piece.network
     cdef const Workspace *workspace = &net.workspace
     cdef Feed feed
-    cdef Frame frame = Frame(worker, workspace, piece.tokens, piece.count, True, omp_get_wtime(), &feed)
+    cdef Frame frame = Frame(worker, workspace, piece.tokens, piece.count, True, omp_get_wtime(), &feed, WHOLE)
     cdef Place place = Place(piece, net, &frame, NULL, NULL, NULL, NULL, NULL)
     cdef int index, rows
 
@@ -160,6 +211,9 @@ cdef inline bint wants_logits(const Selection *selections, int count) noexcept n
 cdef void embed(const Network *net, const Token *token, float *spare, float *residual) noexcept nogil:
     """Starts a token's residual."""
     cdef const Workspace *workspace = &net.workspace
+    if token.row != NULL:
+        memcpy(residual, token.row, workspace.hidden_size * sizeof(float))
+        return
     read_row(workspace.tiles, &net.embedding, token.id, residual)
     rescale(residual, net.embedding_scale, workspace.hidden_size)
     if net.type_embedding.units:
@@ -212,6 +266,9 @@ cdef void update_residual(const Place *place, int token, int thread, float *out)
     apply_norm(workspace, &place.finished.residual_norm, out, workspace.hidden_size, out)
     if place.finished.residual_scale != NULL:
         rescale(out, place.finished.residual_scale[0], workspace.hidden_size)
+    if place.finished.added_row and place.frame.tokens[token].row != NULL:
+        output = place.frame.tokens[token].row + place.finished.added_row * workspace.hidden_size
+        workspace.tiles.add_scaled(out, output, 1, workspace.hidden_size)
 
 
 cdef void norm_for_sublayer(void *context, int token, int thread, float *row, bint shared) noexcept nogil:

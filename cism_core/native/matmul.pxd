@@ -13,6 +13,7 @@ cdef struct Matrix:
     int units  # 0 if the model has no such matrix
     const float *bias  # or NULL
     Transform transform  # of its input, if it is quantised
+    const float *limits  # the least and the most of an input, and then of an output; or NULL
 
 
 cdef struct Inputs:  # what some matrices read, in each form that one of them needs
@@ -24,6 +25,7 @@ cdef struct Inputs:  # what some matrices read, in each form that one of them ne
     Transform transform
     char *transformed  # (tokens, token_stride), for quantised matrices; or NULL
     size_t token_stride
+    const float *limits  # those of the matrices; or NULL
 
 
 cdef struct Multiplier:

@@ -49,7 +49,7 @@ cdef Matrix borrow_matrix(Arena arena, object packed, int rows, int columns) exc
                           <uint8_t *>arena.borrow(packed.data, "B", size, True),
                           <uint8_t *>arena.borrow(packed.planes[0], "B", plane_bytes, True),
                           packed.planes.strides[0])
-    return Matrix(unit, count_of(rows, UNIT), NULL, transform)
+    return Matrix(unit, count_of(rows, UNIT), NULL, transform, NULL)
 
 
 cdef Transform borrow_transform(Arena arena, object transform, int columns) except *:
@@ -68,12 +68,21 @@ cdef inline Transformed *transformed_of(const Inputs *inputs, int token) noexcep
     return <Transformed *>(inputs.transformed + token * inputs.token_stride)
 
 
+cdef inline void clamp(float *x, int count, const float *limits) noexcept nogil:
+    cdef float least = limits[0], most = limits[1]
+    cdef int i
+    for i in range(count):
+        x[i] = least if x[i] < least else most if x[i] > most else x[i]
+
+
 cdef void finish_input(const Multiplier *multiplier, int thread, const Inputs *inputs,
                        int token) noexcept nogil:
     """Makes a token's row of floats ready to be multiplied."""
     cdef const Tiles *tiles = multiplier.tiles
-    cdef const float *row = inputs.floats + token * inputs.stride
+    cdef float *row = inputs.floats + token * inputs.stride
     cdef float *scratch = multiplier.scratch + thread * multiplier.scratch_stride
+    if inputs.limits != NULL:
+        clamp(row, inputs.groups * GROUP, inputs.limits)
     if inputs.transformed == NULL:
         return
     cdef Transformed *out = transformed_of(inputs, token)
@@ -207,6 +216,15 @@ cdef void multiply_unit(const Multiplier *multiplier, int thread, const Matrix *
                         const Inputs *inputs, int first, int tokens, float *out,
                         size_t out_stride) noexcept nogil:
     """32 outputs for `tokens` tokens from `first`."""
+    cdef int token
+    multiply_unclamped(multiplier, thread, matrix, index, inputs, first, tokens, out, out_stride)
+    for token in range(tokens if matrix.limits != NULL else 0):
+        clamp(out + token * out_stride, UNIT, matrix.limits + 2)
+
+
+cdef inline void multiply_unclamped(const Multiplier *multiplier, int thread, const Matrix *matrix, int index,
+                                    const Inputs *inputs, int first, int tokens, float *out,
+                                    size_t out_stride) noexcept nogil:
     cdef const Tiles *tiles = multiplier.tiles
     cdef Unit unit = unit_of(matrix, index)
     cdef float *scratch = multiplier.scratch + thread * multiplier.scratch_stride

@@ -41,4 +41,7 @@ cdef struct Network:
 
 cdef void build_network(Network *network, Builder builder, object architecture, int usable,
                         const Tiles *tiles, str kv_precision, int slice_tokens) except *
+cdef void build_workspace(Workspace *workspace, Builder builder, object architecture, const Tiles *tiles,
+                          str kv_precision, int slice_tokens) except *
+cdef void build_layers(Network *network, Builder builder, object architecture) except *
 cdef void build_scratch(Network *network, Arena arena, int threads) except *

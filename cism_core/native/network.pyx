@@ -13,6 +13,7 @@ from cism_core.native.paged_attention cimport KvPool, describe_pool, place_cache
 from cism_core.native.sampler cimport prepare_scratch
 from cism_core.native.workspace cimport ROW_GAP
 
+from cism_core.api.chunks import MAX_TWO_WAY_TOKENS
 from cism_core.models.experts import Experts
 from cism_core.models.layers import Attention, Mlp, PerLayerInput
 from cism_core.models.recurrent import DecayingSum, GatedDeltaNet, Mamba2, ShortConvolution
@@ -52,11 +53,12 @@ cdef void build_layers(Network *network, Builder builder, object architecture) e
     for number, layer in enumerate(architecture.layers):
         builder.layer, builder.prefix = number, f"{number}."
         for kind in layer.sublayers:
-            builder.for_readouts = index >= network.kv_depth
+            builder.for_readouts = index >= network.kv_depth and not builder.runs_alone
             build_sublayer(network.sublayers + index, builder, kind)
             if index:
                 network.sublayers[index - 1].following = network.sublayers + index
             index += 1
+        network.sublayers[index - 1].added_row = number + 1 if number < architecture.added_rows else 0
         network.sublayers[index - 1].residual_scale = builder.vector(builder.prefix + "layer_scale")
     builder.prefix = ""
 
@@ -95,6 +97,8 @@ cdef void build_workspace(Workspace *workspace, Builder builder, object architec
     builder.cache_places = place_caches(architecture, workspace.kv_pool.format)
     if architecture.is_encoder:  # rows cost nothing until a sequence is long enough to touch them
         slice_tokens = max(slice_tokens, architecture.max_context)
+    if architecture.sees_whole_pictures:
+        slice_tokens = max(slice_tokens, MAX_TWO_WAY_TOKENS)
     workspace.slice_tokens = slice_tokens
     workspace.hidden_size = architecture.hidden_size
     workspace.centre = architecture.norm == "layer"

@@ -3,12 +3,21 @@ from cism_core.native.kernels cimport Tiles
 from cism_core.native.team cimport Worker
 
 
+cdef struct Tap:  # as in api/chunks.py
+    const int *heads
+    int count
+    float *out
+
+
 cdef struct Token:
     int id
     int position
     const int *const *block_tables  # one for each cache group
-    int last_visible  # its own position or, in an encoder, the last of its sequence
+    int last_visible  # its own position, or the last of an encoder's sequence or of its picture
     int type
+    int coordinates[3]  # for a rope with axes
+    const float *row  # what a tower gave in place of its embedding; or NULL
+    const Tap *tap  # or NULL
 
 
 cdef enum:
@@ -28,6 +37,9 @@ cdef struct LayerCache:  # where one layer's keys and values are, and how many o
     int cache_group
     size_t offset  # in a block
     int window  # or 0 for a layer that sees everything
+    int ahead  # the most positions that a token sees after its own, up to its `last_visible`
+    int first  # no token sees a position before this one, or after the next
+    int last
 
 
 cdef struct Heads:  # some of one token's, each padded with zeros to the attention's width
@@ -35,6 +47,7 @@ cdef struct Heads:  # some of one token's, each padded with zeros to the attenti
     int index  # of the token in the slice
     int first  # KV head
     int count  # of KV heads
+    bint has_queries
     bint has_kv  # false in a layer that reads another's keys and values
     float *rows  # the queries of all those, then their keys, and then their values
 

@@ -168,7 +168,8 @@ cdef inline char *keys_of(const PagedAttention *attention, const LayerCache *cac
 cdef void store_heads(const PagedAttention *attention, const LayerCache *cache, const Heads *heads,
                       float *scales) noexcept nogil:
     """Keeps queries, keys and values. It may overwrite them, and `scales`, which has a float for each."""
-    cdef int i, head, group = attention.group, width = attention.width, slot = heads.token.position % LANES
+    cdef int i, head, width = attention.width, slot = heads.token.position % LANES
+    cdef int group = attention.group if heads.has_queries else 0
     cdef int keys = heads.count * group, values = keys + heads.count * heads.has_kv  # their first rows
     cdef int block = heads.token.block_tables[cache.cache_group][heads.token.position // LANES]
     cdef bint is_int8 = attention.pool.format == KV_INT8
@@ -222,11 +223,10 @@ cdef void attend(Worker *worker, const PagedAttention *attention, const LayerCac
 
 
 cdef inline View view_of(const AttentionPass *job, const Token *token) noexcept nogil:
-    cdef int window = job.cache.window
-    if not window:
-        return View(0, token.last_visible)
-    return View(max(0, token.position + 1 - window),
-                token.position + min(token.last_visible - token.position, window - 1))
+    cdef const LayerCache *cache = &job.cache
+    cdef int last = token.position + min(token.last_visible - token.position, cache.ahead)
+    return View(max(cache.first, token.position + 1 - cache.window if cache.window else 0),
+                min(last, cache.last))
 
 
 cdef inline View seen_by(const AttentionPass *job, const QueryTile *tile) noexcept nogil:

@@ -5,10 +5,11 @@ from libc.stdlib cimport free
 
 from cism_core.native.arena cimport Arena
 from cism_core.native.builder cimport Builder
-from cism_core.native.forward cimport Slice, replay_slice, run_slice
+from cism_core.native.embedded cimport Pictures, place_embedded, read_pictures
+from cism_core.native.forward cimport Slice, replay_slice, run_slice, store_memory
 from cism_core.native.kernels cimport GROUP, LANES, count_of, find_tiles, round_up
 from cism_core.native.network cimport LOGIT_ROWS, Network, build_network, build_scratch
-from cism_core.native.paged_attention cimport KvPool, Token
+from cism_core.native.paged_attention cimport KvPool, Tap, Token
 from cism_core.native.sampler cimport Rules, Selection, read_readout, read_rules, write_reading
 from cism_core.native.states cimport States
 from cism_core.native.workspace cimport SLICE_TOKENS, STAGES, Recording
@@ -29,6 +30,8 @@ cdef class Transformer:
     cdef int max_context, token_types, blocks, slice_tokens
     cdef int depth  # the sublayers that a step runs
     cdef bint is_encoder
+    cdef Pictures pictures
+    cdef int memory_length, head_size
     cdef readonly int threads
 
     def __cinit__(self, architecture, weights, *, int token_count, str kernel, int threads,
@@ -48,6 +51,9 @@ cdef class Transformer:
         self.max_context = architecture.max_context
         self.token_types = architecture.token_types
         self.is_encoder = architecture.is_encoder
+        self.pictures = read_pictures(architecture)
+        self.memory_length = architecture.memory_length
+        self.head_size = architecture.layers[0].cross_attention.head_size if self.memory_length else 0
         self.set_threads(threads)
 
     def set_threads(self, int threads):
@@ -146,17 +152,28 @@ cdef class Transformer:
         cdef const int *ids = <int *>arena.borrow(chunk.tokens, "i", end)
         cdef const int **block_tables = self.read_block_tables(arena, chunk)
         cdef int second_text = end if chunk.second_text is None or self.token_types < 2 else chunk.second_text
+        cdef const Tap *tap = self.read_tap(arena, chunk.tap, end) if chunk.tap is not None else NULL
+        cdef Token *token = tokens + first
         for i in range(start, end):
             if not 0 <= ids[i] < vocab_size:
                 raise ValueError(f"token id {ids[i]} is outside the vocabulary of {vocab_size}")
-            tokens[first + i - start] = Token(ids[i], i, block_tables, end - 1 if self.is_encoder else i,
-                                              i >= second_text)
+            token.id, token.position, token.block_tables, token.tap = ids[i], i, block_tables, tap
+            token.last_visible, token.type = end - 1 if self.is_encoder else i, i >= second_text
+            token.coordinates[0] = token.coordinates[1] = token.coordinates[2] = i
+            token += 1
+        if chunk.embedded:
+            place_embedded(&self.pictures, arena, chunk.embedded, tokens + first, start, end)
+        for i in range(start, min(end, self.memory_length)):
+            if tokens[first + i - start].row == NULL:
+                raise ValueError(f"the first {self.memory_length} positions must have an encoder's rows")
         if not chunk.readouts:
             return
         cdef const Rules *rules = read_rules(&self.network.vocabulary, arena, chunk, ids)
         for i, readout in enumerate(chunk.readouts):
             read_readout(&self.network.vocabulary, arena, readout, selections + i)
-            if not (selections[i - 1].position if i else start) <= selections[i].position < end:
+            if not (selections[i - 1].position if i else start) <= selections[i].position < end or (
+                selections[i].position < self.memory_length
+            ):
                 raise ValueError("a chunk's readouts must lie inside it, in rising order")
             if readout.hidden is not None:
                 selections[i].hidden_out = <float *>arena.borrow(readout.hidden, "f",
@@ -165,6 +182,13 @@ cdef class Transformer:
                 raise ValueError("the model has no head to give logits")
             selections[i].rules = rules
             selections[i].token_index = first + selections[i].position - start
+
+    cdef const Tap *read_tap(self, Arena arena, object asked, size_t end) except NULL:
+        cdef Tap *tap = <Tap *>arena.zeros(1, sizeof(Tap))
+        tap.count = len(asked.heads) // 2
+        tap.heads = <int *>arena.borrow(asked.heads, "i", 2 * tap.count)
+        tap.out = <float *>arena.borrow(asked.out, "f", end * tap.count * self.head_size, True)
+        return tap
 
     cdef const int **read_block_tables(self, Arena arena, object chunk) except NULL:
         """Checks every entry that attention will use. Those before a window may hold anything."""
@@ -189,8 +213,13 @@ cdef class Transformer:
         while first < count:
             piece.tokens = tokens + first
             piece.first_index = first
-            piece.count = self.states.take_slice(first, slice_length(piece.tokens, count - first,
-                                                                     self.slice_tokens))
+            piece.count = self.states.take_slice(
+                first, slice_length(piece.tokens, count - first, self.slice_tokens, self.memory_length)
+            )
+            if piece.tokens.position < self.memory_length:
+                store_memory(&piece, self.threads)
+                first += piece.count
+                continue
             piece.selections = selections
             while selections < end and selections.token_index < first + piece.count:
                 selections += 1
@@ -223,10 +252,13 @@ cdef class Transformer:
         return <float *>self.table_rows.borrow(rows, "f", count * columns)
 
 
-cdef int slice_length(const Token *tokens, int count, int most) noexcept nogil:
-    """Up to `most` tokens, without parting any from one that it sees. So it may take more."""
+cdef int slice_length(const Token *tokens, int count, int most, int memory_length) noexcept nogil:
+    """Up to `most` tokens, without parting any from one that it sees. So it may take more.
+
+    They are all of a memory, or all of text.
+    """
     cdef int following, length = 0
-    while length < count:
+    while length < count and (tokens[length].position < memory_length) == (tokens.position < memory_length):
         following = length + 1 + tokens[length].last_visible - tokens[length].position
         if length and following > most:
             break

@@ -16,6 +16,12 @@ cdef enum Stage:  # what a profile tells apart, in the order of STAGE_NAMES
     NORM, QKV, ROTATE, ATTEND, RECUR, OUTPUT, ROUTE, GATE_UP, ACTIVATE, DOWN, PER_LAYER, HEAD, SAMPLE, STAGES
 
 
+cdef enum Pass:  # an encoder's attention can take a long input in pieces: first to store, and then to attend
+    STORE = 1
+    ATTEND_ONLY = 2
+    WHOLE = 3
+
+
 cdef struct Norm:
     const float *weight  # NULL if the model has no such norm
     const float *bias  # or NULL
@@ -59,6 +65,7 @@ cdef struct Frame:  # one thread's view of a slice
     bint needs_output  # if not, a mixer may stop once it has stored what later tokens will read
     double clock  # when the last stage ended, while profiling
     Feed *normed  # what the running sublayer reads
+    Pass attention_pass
 
 
 cdef struct RowPart:  # some of the pieces of a token's row, such as its heads
@@ -73,7 +80,9 @@ cdef struct Sublayer:  # a mixer or a feed-forward, as a module of layers/ build
     Norm output_norm
     const float *residual_scale  # multiplies the residual once the output has been added; or NULL
     Norm residual_norm  # of the residual itself, once the output has been added
+    int added_row  # which of a picture token's rows is added after it; 0 is none
     Inputs normed  # as its first matrices read it
+    Inputs memory  # the same buffer, as the keys and values of cross-attention read it; or empty
     const Matrix *first_matrices  # those that read `normed`, which the sublayer before prefetches
     int first_count
     const Sublayer *following  # or NULL

@@ -50,7 +50,7 @@ def find_fragile(
         if (size := sum(place.size for place in plan)) > room:
             continue
         exact = Weights(plan)
-        exact.fill(packing.checkpoint, packing.kernel, packing.threads, lambda _: None)
+        exact.fill(packing.checkpoint.tensors, packing.kernel, packing.threads, lambda _: None)
         after = _first_logits(packing, weights.tensors | kept | exact.tensors, probes)
         if _divergence(after, before) > _HARMFUL_KL:
             kept, before, room = kept | exact.tensors, after, room - size

@@ -92,5 +92,5 @@ def _filled(
 ) -> Weights:
     weights = Weights(plan)
     weights.set_transforms(transforms)
-    weights.fill(packing.checkpoint, packing.kernel, packing.threads, report)
+    weights.fill(packing.checkpoint.tensors, packing.kernel, packing.threads, report)
     return weights

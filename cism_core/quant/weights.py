@@ -4,7 +4,6 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from io import BufferedIOBase
 
 import msgspec
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from cism_core.api.errors import ModelError
 from cism_core.host import machine
 from cism_core.models.architecture import Architecture
-from cism_core.models.tensors import Tensor, pieces_of
+from cism_core.models.tensors import Tensor, Tensors, pieces_of
 from cism_core.native.matmul import packed_bytes
 from cism_core.native.packed import PLANES, Format, Packed, Transform
 from cism_core.native.packing import pack
@@ -22,7 +21,6 @@ from cism_core.quant.balance import plain_transform
 from cism_core.quant.measurement import Measurement
 from cism_core.quant.plan import Placement, plan_packing
 from cism_core.quant.table import sum_rows
-from cism_core.sources.checkpoint import Checkpoint
 
 _CHANNELS_BYTES = 64  # the room for those that are set apart, which ends a transform on a cache line
 _CHECKSUM_BYTES = 1 << 23
@@ -149,13 +147,11 @@ class Weights:
         """The transform of each input, in memory of its own."""
         return {name: Transform(*map(np.copy, astuple(own))) for name, own in self._transforms.items()}
 
-    def fill(
-        self, checkpoint: Checkpoint, kernel: str, threads: int, report: Callable[[float], None]
-    ) -> None:
-        """Packs each of the checkpoint's tensors into its place. Reports the share that is done."""
+    def fill(self, tensors: Tensors, kernel: str, threads: int, report: Callable[[float], None]) -> None:
+        """Packs each of a checkpoint's tensors into its place. Reports the share that is done."""
         done, total = 0.0, sum(place.size for place in self.plan)
         for place in self.plan:
-            source, out = checkpoint.tensors[place.name], self.tensors[place.name]
+            source, out = tensors[place.name], self.tensors[place.name]
             if place.source.role == "table":
                 sum_rows(source, out)
             else:
@@ -165,15 +161,15 @@ class Weights:
                     report((done + place.size * packed / source.shape[0]) / total)
             done += place.size
 
-    def read(self, file: BufferedIOBase, threads: int) -> None:
-        """Fills the memory from a file, and takes its checksum."""
+    def read(self, file: int, threads: int) -> None:
+        """Fills the memory from a file descriptor, and takes its checksum."""
         self.checksum = self._checksum(threads, file)
 
     def seal(self, threads: int) -> None:
         """Takes the checksum of memory that `fill` has packed."""
         self.checksum = self._checksum(threads)
 
-    def _checksum(self, threads: int, file: BufferedIOBase | None = None) -> str:
+    def _checksum(self, threads: int, file: int | None = None) -> str:
         """A CRC for each 8 MiB, in hex. It guards against damage, not forgery.
 
         Given a file, each thread first reads its piece: the page faults and copying take longer than the sum.
@@ -181,7 +177,7 @@ class Weights:
 
         def sum_piece(offset: int) -> int:
             piece = unread = self.memory[offset : offset + _CHECKSUM_BYTES].data
-            while file and unread and (count := os.preadv(file.fileno(), [unread], offset)):
+            while file is not None and unread and (count := os.preadv(file, [unread], offset)):
                 unread, offset = unread[count:], offset + count
             return zlib.crc32(piece)
 

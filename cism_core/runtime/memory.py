@@ -11,6 +11,7 @@ from cism_core.api.chunks import BLOCK_SIZE
 from cism_core.api.errors import ModelError, SettingError
 from cism_core.api.options import MAX_DEFAULT_KV_MB, NARROW_PRECISIONS, PRECISIONS, EngineOptions
 from cism_core.host import machine
+from cism_core.media.modality import Modality
 from cism_core.models.architecture import Architecture
 from cism_core.models.cache_groups import cache_groups
 from cism_core.models.experts import Experts
@@ -18,9 +19,11 @@ from cism_core.native.paged_attention import kv_bytes_per_token
 from cism_core.quant.feedback import feedback_bytes
 from cism_core.quant.reference import SCORED_EVERY, reference_weight_bytes
 from cism_core.quant.samples import MOST_MEASURED_TOKENS, MOST_SAMPLES, MOST_TOKENS
-from cism_core.quant.weights import estimate_weight_bytes
+from cism_core.quant.tower import plan_tower
+from cism_core.quant.weights import estimate_weight_bytes, lay_out
 from cism_core.quant.writing import TEXT_TOKENS, TEXTS_AT_ONCE
 from cism_core.runtime.model import Model, choose_kv_precision
+from cism_core.runtime.tower import RECENT_BYTES
 from cism_core.sources.checkpoint import Checkpoint
 
 _MB = 2**20
@@ -70,6 +73,7 @@ class Sizes(NamedTuple):
     architecture: Architecture
     weight_bytes: int
     token_bytes: int
+    tower_bytes: int = 0
 
     @classmethod
     def of(
@@ -87,7 +91,21 @@ class Sizes(NamedTuple):
     @classmethod
     def of_model(cls, model: Model) -> Self:
         """Reads them from a loaded model."""
-        return cls(model.architecture, model.weight_bytes, model.kv_bytes_per_token)
+        tower = tower_bytes(
+            model.tower.modality if model.tower else None, model.architecture, model.precision
+        )
+        return cls(model.architecture, model.weight_bytes, model.kv_bytes_per_token, tower)
+
+
+def tower_bytes(modality: Modality | None, text: Architecture, precision: str) -> int:
+    """What a tower takes once it is used: its weights, its largest input, and the rows that it keeps."""
+    if modality is None:
+        return 0
+    tower = modality.tower
+    patch_bytes = 4 * tower.hidden_size * (_ROW_COPIES + len(modality.kept_layers))
+    working = modality.most_patches * patch_bytes + _scratch_bytes(tower)
+    kept = RECENT_BYTES + modality.most_tokens * 4 * text.row_size
+    return lay_out(plan_tower(tower, precision)).size + working + kept
 
 
 def largest_cache_mb(memory: float) -> float:
@@ -109,7 +127,7 @@ def check_room_to_load(checkpoint: Checkpoint, precision: str, *, packs: bool) -
 
     def least(precision: str) -> int:
         architecture = checkpoint.architecture
-        _, weight_bytes, token_bytes = Sizes.of(architecture, precision, rounded=checkpoint.rounded)
+        _, weight_bytes, token_bytes, _ = Sizes.of(architecture, precision, rounded=checkpoint.rounded)
         running = weight_bytes + _LEAST_TOKENS * token_bytes + architecture.state_bytes
         if packs and precision != "fp32" and not checkpoint.random_weights:
             # The fp32 pass has ended before the packed weights take their memory.
@@ -154,6 +172,7 @@ def footprint_of(served: Sizes, draft: Sizes | None, context_length: int | None)
     architecture = served.architecture
     context_length = min(context_length or architecture.max_context, architecture.max_context)
     fixed = served.weight_bytes + _scratch_bytes(architecture) + architecture.vocab_size * _TOKENIZER_BYTES
+    fixed += served.tower_bytes
     token_bytes, draft_ratio = served.token_bytes, 0.0
     if architecture.state_bytes:
         token_bytes = 2 * token_bytes or architecture.state_bytes // BLOCK_SIZE

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, get_args
 
@@ -25,6 +25,7 @@ from cism_core.quant.table import LookUp
 from cism_core.quant.weights import Weights
 from cism_core.runtime.fingerprint import fingerprint_of
 from cism_core.runtime.kv_memory import KvMemory
+from cism_core.runtime.tower import TowerModel
 from cism_core.sources.checkpoint import Checkpoint
 
 # Raise this whenever the same packed weights could give other bits: it is part of the fingerprint.
@@ -73,9 +74,14 @@ class Model:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: Weights, look_up: LookUp | None, settings: ModelSettings
+        self,
+        checkpoint: Checkpoint,
+        weights: Weights,
+        look_up: LookUp | None,
+        settings: ModelSettings,
+        read_tower: Callable[[], Weights] | None = None,
     ) -> None:
-        """`look_up` reads the rows of the model's table, if it has one."""
+        """`look_up` reads the rows of the model's table, and `read_tower` the weights of its tower."""
         self.architecture = architecture = checkpoint.architecture
         self.precision, self.act_precision, kv_precision, self.kernel, self._threads = settings
         self.measurement = weights.measurement
@@ -95,7 +101,16 @@ class Model:
         self.fingerprint = fingerprint_of(
             *(_ARITHMETIC, self.checksum, description, checkpoint.text.token_count),
             *(self.precision, self.act_precision, self.kv_precision),
+            *(
+                [checkpoint.tower.digest(), sorted(checkpoint.tower.settings.items())]
+                if checkpoint.tower
+                else []
+            ),
         )
+        self.tower = None
+        if checkpoint.tower and read_tower:
+            modality = checkpoint.tower.modality
+            self.tower = TowerModel(modality, read_tower, self.kernel, self.precision, self.act_precision)
 
         # Re-entrant, so that a signal's handler may close the model.
         self._lock = held_across_fork(threading.RLock(), "model")
@@ -176,6 +191,8 @@ class Model:
 
     def close(self) -> None:
         """Returns the weights, the pool and the scratch to the system, once no step is running."""
+        if self.tower:
+            self.tower.close()
         with self._lock:
             self._transformer = None
             self._memory = np.zeros(0, np.uint8)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from cism_core.api.options import EngineOptions
+from cism_core.api.spans import Span
 from cism_core.scheduling.pacing import ALONE, LEAST_TOKENS, SHARED, Budget, Pacer
 from cism_core.scheduling.sequence import SequenceState
 
@@ -12,13 +13,18 @@ SHORT = 16  # a sequence with no more tokens than this to compute is a stream, a
 
 
 class Slot(msgspec.Struct):
-    """A sequence's share of a step: `tokens[start:end]`, then up to `room` draft tokens."""
+    """A sequence's share of a step: `tokens[start:end]`, then up to `room` draft tokens.
+
+    One that is to reach a picture first has no tokens, but spans for the tower to work on for some seconds.
+    """
 
     sequence: SequenceState
     start: int
     end: int
     room: int = 0
     cost: float = 1.0  # of each of its tokens, against one of a plain prompt
+    spans: Sequence[Span] = ()
+    seconds: float = 0.0
 
 
 def deal(running: Sequence[SequenceState], options: EngineOptions, pacer: Pacer, shared: bool) -> list[Slot]:
@@ -40,8 +46,11 @@ def _deal_budget(
     Prompts that are shorter than the first overtake it, with half of what is left. So a short one is not
     stuck behind a long one, and a long one is not starved by a run of short ones.
     """
-    streams = [sequence for sequence in running if sequence.remaining <= SHORT]
-    prompts = [sequence for sequence in running if sequence.remaining > SHORT]
+    unencoded = {
+        s: spans for s in running if s.spans and (spans := s.unencoded(options.prefill_chunk_tokens))
+    }
+    streams = [s for s in running if s.remaining <= SHORT and s not in unencoded]
+    prompts = [s for s in running if s.remaining > SHORT or s in unencoded]
     overtakers = _overtakers(prompts)
     answer_is_near = bool(overtakers) and _ends_in_a_lone_step(overtakers[0], pacer)
     atomic = bool(prompts) and prompts[0].atomic  # a longer step would not read such inputs any faster
@@ -52,6 +61,10 @@ def _deal_budget(
     def serve(sequence: SequenceState, budget: Budget, regardless: bool = False) -> None:
         start = sequence.lease.computed
         slot = slots.setdefault(sequence, Slot(sequence, start, start))
+        if sequence in unencoded:
+            slot.seconds += budget.spend_rest()
+            slot.spans = unencoded[sequence] if slot.seconds or sequence is prompts[0] else ()
+            return
         if sequence.atomic:
             if slot.end == start and budget.spend_all(sequence.remaining, regardless):
                 slot.end = len(sequence.tokens)
@@ -59,7 +72,9 @@ def _deal_budget(
         furthest = min(len(sequence.tokens), start + options.prefill_chunk_tokens)
         if sequence.reusable < len(sequence.tokens) - 1:
             slot.cost = pacer.readout_cost
-        slot.end += budget.spend(slot.end, furthest - slot.end, slot.cost)
+        slot.end += budget.spend(slot.end, max(furthest - slot.end, 0), slot.cost)
+        if sequence.spans:
+            slot.end = sequence.chunk_end(slot.end)
 
     for sequence in streams:
         budget.assured = LEAST_TOKENS
@@ -81,7 +96,7 @@ def _deal_budget(
         serve(sequence, budget)
     if atomic:
         prompts[0].passed_over = slots[prompts[0]].end == slots[prompts[0]].start
-    return [slot for slot in slots.values() if slot.end > slot.start]
+    return [slot for slot in slots.values() if slot.end > slot.start or slot.spans]
 
 
 def _overtakers(prompts: Sequence[SequenceState]) -> list[SequenceState]:

@@ -59,6 +59,10 @@ class Pacer:
         reading = self._reading[max(bisect(self._totals, total) - 1, 0)]
         return max(total - reading, pace.least_work * self._spread)
 
+    def seconds(self, work: float) -> float:
+        """How long that much work takes."""
+        return work * self._seconds_per_token
+
     def tokens_within(self, work: float, start: int) -> int:
         """The inverse of `work`: how many tokens from `start` it pays for."""
         base = self._crossover + start
@@ -97,6 +101,11 @@ class Budget:
         if paid:
             self._pay(0, count)
         return paid
+
+    def spend_rest(self) -> float:
+        """Gives all the work that is left to a tower. Returns the seconds that this stands for."""
+        seconds, self.work = self.pacer.seconds(max(self.work, 0)), min(self.work, 0)
+        return seconds
 
     def halve(self) -> "Budget":
         """Moves half of everything into a new budget."""

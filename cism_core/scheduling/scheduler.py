@@ -142,7 +142,7 @@ class Scheduler:
             length = len(sequence.tokens)
             if length <= sequence.lease.room:
                 continue
-            needed = min(length, sequence.lease.computed + self._options.step_tokens)
+            needed = min(length, sequence.lease.computed + self._cache.step_tokens)
             while self._cache.reserve(sequence.lease, length) < needed:
                 if self._cache.reclaim(other.lease for other in self.running):
                     continue

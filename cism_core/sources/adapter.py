@@ -51,7 +51,7 @@ def merge_adapter(
         changes.tie(embedding, head)
 
     for name in sorted(changes.names()):
-        if is_unused(name, family):
+        if name not in merged and is_unused(name, family):
             continue
         if name not in merged:
             raise ModelError(

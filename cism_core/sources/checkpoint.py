@@ -17,6 +17,7 @@ from cism_core.models.description import Description
 from cism_core.models.pooling import Pooler
 from cism_core.models.tensors import Tensors
 from cism_core.sources.text_files import ModelText, TextFiles, read_model_text
+from cism_core.sources.tower import TowerSource
 
 RANDOM_NOTICE = "Its weights are random: speed and memory are real, and the text is noise."
 
@@ -47,6 +48,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     long_context: Architecture | None  # as in `Description`
     pooler: Pooler | None  # if it embeds or reranks
     tensors: Tensors  # those still to be packed, and any table; values are read, and checked, on demand
+    tower: TowerSource | None = None  # if it sees or hears
     rounded: bool = False  # it came from quantised weights, so its divergence from the original is unknown
     stored_names: tuple[str, ...]  # of the tensors in the original's files
     random_weights: bool

@@ -25,12 +25,16 @@ MODULES_FILE = "modules.json"
 TRANSFORMER_CONFIG_FILE = "sentence_bert_config.json"
 MODEL_CONFIG_FILE = "config_sentence_transformers.json"
 SENTENCE_FILES = (TRANSFORMER_CONFIG_FILE, MODEL_CONFIG_FILE, MODULES_FILE)
+PREPROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"
 OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     *TEMPLATE_FILES,
     *SENTENCE_FILES,
+    PREPROCESSOR_FILE,
+    PROCESSOR_FILE,
     INDEX_FILE,
 )
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -42,6 +46,7 @@ ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 # Those of a prepared folder.
 MANIFEST_FILE = "cism.json"
 PACKED_FILE = "packed.weights"
+TOWER_FILE = "tower.weights"
 TABLE_FILE = "table.safetensors"
 PREPARE_AGAIN = "copy the folder again, or make it again with `cism prepare`"
 WRITE_A_TOKENIZER = (

@@ -20,6 +20,8 @@ from cism_core.sources.folder import (
     ADAPTER_CONFIG_FILE,
     ADDED_TOKENS_FILE,
     MODULES_FILE,
+    PREPROCESSOR_FILE,
+    PROCESSOR_FILE,
     SENTENCE_FILES,
     VOCABULARY_FILE,
     is_adapter,
@@ -155,8 +157,8 @@ def _fetch_missing(repository: str, folder: Path, weights: bool, offline: str | 
     If it cannot, it refuses a model whose results may depend on them, and returns notices for any other.
     """
     missing = _unknown(repository, folder, _result_files(folder, weights))
-    # Without these, a model that generates refuses to embed or to chat, and gives no wrong result.
-    extras = _unknown(repository, folder, [MODULES_FILE, *_template_files(folder)])
+    # Without these, a model that generates refuses to embed, to chat or to see, and gives no wrong result.
+    extras = _unknown(repository, folder, [MODULES_FILE, *_template_files(folder), *_processor_files(folder)])
     if not missing and not extras:
         return ()
     reason = f"{offline} forbids downloading"
@@ -175,7 +177,8 @@ def _fetch_missing(repository: str, folder: Path, weights: bool, offline: str | 
             f"results, and {reason}; load it once online, or if it has no such files, name its folder in "
             "the cache"
         )
-    lost = " or ".join("embed" if name == MODULES_FILE else "chat" for name in extras[:2])
+    uses = {MODULES_FILE: "embed", PREPROCESSOR_FILE: "see", PROCESSOR_FILE: "see"}
+    lost = " or ".join(dict.fromkeys(uses.get(name, "chat") for name in extras))
     return (f"It cannot {lost}, since the cache does not show whether it has {', '.join(extras)}: {reason}.",)
 
 
@@ -201,6 +204,12 @@ def _template_files(folder: Path) -> list[str]:
     if _only_pools(folder) or read_chat_template(text_files_in(folder)):
         return []
     return ["chat_template.jinja", *(["chat_template.json"] if "text_config" in config else [])]
+
+
+def _processor_files(folder: Path) -> list[str]:
+    """Where the settings of a model that has a tower may be."""
+    config = read_json(folder / "config.json")
+    return [PREPROCESSOR_FILE, PROCESSOR_FILE] if config.get("vision_config") else []
 
 
 def _only_pools(folder: Path) -> bool:

@@ -36,6 +36,7 @@ from cism_core.sources.tensors import (
     stored_tensors,
 )
 from cism_core.sources.text_files import text_files_in
+from cism_core.sources.tower import read_tower
 
 _ADAPTER_NOTICE = (
     "The adapter in its folder is applied to its weights. If they hold it already, remove its files."
@@ -138,6 +139,11 @@ def _read_checkpoint(
         if not has_head:
             raise
         notices.append(f"It generates text, and cannot embed or rerank: {error}.")
+    try:
+        tower = read_tower(base, description.architecture, stored, place.folder if adapter else None)
+    except ModelError as error:
+        tower = None
+        notices.append(f"It reads text, and cannot see: {error}.")
     on_hub = [each for each in (place, whole) if each.revision]
     snapshots = tuple(f"{each.folder}/" for each in on_hub)
     return Checkpoint(
@@ -155,6 +161,7 @@ def _read_checkpoint(
         long_context=description.long_context,
         pooler=pooler,
         tensors=tensors,
+        tower=tower if has_head else None,
         stored_names=stored_names,
         random_weights=random,
         notices=(*notices, *([RANDOM_NOTICE] if random else [])),

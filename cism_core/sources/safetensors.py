@@ -40,7 +40,7 @@ class _Index(msgspec.Struct):
 
 
 @dataclass
-class _OpenFile:
+class OpenFile:
     """A file descriptor that is closed when this object is collected. Any thread may read it."""
 
     path: Path
@@ -62,11 +62,11 @@ class StoredTensor(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
     offset: int
     format: str | None = None  # the library that saved it, if its file says
-    file: _OpenFile | None = None  # without one, each read opens `path`
+    file: OpenFile | None = None  # without one, each read opens `path`
 
     def held_open(self) -> "StoredTensor":
         """The same tensor, which can still be read once its file has been removed or replaced."""
-        return msgspec.structs.replace(self, file=_OpenFile(self.path))
+        return msgspec.structs.replace(self, file=OpenFile(self.path))
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those rows of a matrix, or those values of a vector."""
@@ -82,7 +82,7 @@ class StoredTensor(msgspec.Struct, frozen=True):
         """`count` values from each of `starts`: (len(starts), count)."""
         size = FLOAT_SIZES[self.dtype]
         raw = np.empty((len(starts), count * size), np.uint8)
-        file = self.file or _OpenFile(self.path)
+        file = self.file or OpenFile(self.path)
         try:
             for start, run in zip(starts, raw, strict=True):
                 if os.preadv(file.descriptor, [run.data], self.offset + start * size) != run.size:

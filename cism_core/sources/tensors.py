@@ -24,7 +24,7 @@ _UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(vision_to
 _ROWS_AT_ONCE = 512
 
 
-class _StoredPart(msgspec.Struct, frozen=True):
+class StoredPart(msgspec.Struct, frozen=True):
     """One part of a stored tensor, which may hold several, one after the other."""
 
     stored: StoredTensor
@@ -34,6 +34,7 @@ class _StoredPart(msgspec.Struct, frozen=True):
     offset: float
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """Rows `start` to `stop`."""
         start, stop, _ = slice(start, stop).indices(self.shape[0])
         if len(self.shape) < len(self.stored.shape):  # parameters are a flat list, however they are stored
             values = self.stored.rows(0, self.stored.shape[0]).reshape(-1)[start:stop]
@@ -102,11 +103,12 @@ def random_tensors(description: Description) -> Tensors:
     tied = description.config.tie_word_embeddings
     _layout(description)  # raises if the family names the wrong tensors
     specs = description.architecture.tensors().values()
-    return {
-        spec.name: _Random(spec.name, spec.shape, spec.role == "bias")
-        for spec in specs
-        if not (tied and spec.role == "head")
-    }
+    return {spec.name: random_tensor(spec) for spec in specs if not (tied and spec.role == "head")}
+
+
+def random_tensor(spec: TensorSpec) -> Tensor:
+    """Seeded noise in the shape of one tensor."""
+    return _Random(spec.name, spec.shape, spec.role == "bias")
 
 
 def plain_names(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -183,14 +185,14 @@ def stored_tensors(description: Description, stored: dict[str, StoredTensor]) ->
         for part in sorted(parts, key=lambda part: part.expert or 0):
             offset = norm_offset if part.role == "norm" else 0.0
             source = tensor.held_open() if part.role == "table" else tensor
-            tensors[part.name] = _StoredPart(source, part.shape, row, transposed, offset)
+            tensors[part.name] = StoredPart(source, part.shape, row, transposed, offset)
             row += part.shape[0]
     if unexplained := found.keys() - _leftovers(description):
         raise ModelError(
             f"its weights hold {min(unexplained)!r}, which config.json does not account for; "
             "check that they belong together, and that it is a plain text-generation model"
         )
-    if isinstance(widening := tensors.get("widening"), _StoredPart):
+    if isinstance(widening := tensors.get("widening"), StoredPart):
         tensors["narrowing"] = msgspec.structs.replace(widening, shape=widening.shape[::-1], transposed=True)
     return tensors
 
@@ -202,7 +204,7 @@ def stored_table(path: Path, table: TensorSpec | None) -> Tensors:
     stored = read_header(path).get(table.name)
     if stored is None or stored.shape != table.shape or stored.dtype not in FLOAT_SIZES:
         raise ModelError(f"{path.name} does not hold the table that config.json implies; copy it again")
-    return {table.name: _StoredPart(stored.held_open(), table.shape, 0, False, 0.0)}
+    return {table.name: StoredPart(stored.held_open(), table.shape, 0, False, 0.0)}
 
 
 def _leftovers(description: Description) -> set[str]:

@@ -24,9 +24,10 @@ STEP_TOKENS = 512  # a drafter with a window reads about this many at once, at m
 class DraftState:
     """The drafter's side of one sequence.
 
-    `lease.tokens` are certain. `draft` continues them, and the drafter's cache holds all of it but its
-    last token, beyond what `lease.computed` counts. A recurrent drafter reads its draft into a scratch state,
-    so it reads the tokens that prove right a second time, together with the one after them.
+    `lease.tokens` are certain, and lack the placeholders of any pictures. `draft` continues them, and the
+    drafter's cache holds all of it but its last token, beyond what `lease.computed` counts. A recurrent
+    drafter reads its draft into a scratch state, so it reads the tokens that prove right a second time,
+    together with the one after them.
     """
 
     def __init__(self, sequence: SequenceState, sampler: Sampler, confidence: Confidence) -> None:
@@ -34,6 +35,7 @@ class DraftState:
         self.sampler = sampler
         self.confidence = confidence
         self.lease = Lease(array("i"), sequence.salt)
+        self.read = 0  # how many of the sequence's tokens those stand for
         self.draft: list[int] = []
         self.probabilities: list[float] = []  # the drafter's own, for each token of `draft`
         self.chances: list[float] = []  # that each token is kept, along with all before it
@@ -67,11 +69,17 @@ class Drafter:
         """Updates and returns a sequence's draft state: it learns from the last draft, and clears it."""
         if sequence not in self._states:
             biases = [(token, bias) for token, bias in sampler.logit_bias if token < self._token_count]
-            greedy = msgspec.structs.replace(sampler, temperature=0.0, logit_bias=biases)
+            prompt = sampler.prompt_length - sum(span.end - span.start for span in sequence.spans)
+            greedy = msgspec.structs.replace(
+                sampler, temperature=0.0, logit_bias=biases, prompt_length=prompt
+            )
             self._states[sequence] = DraftState(sequence, greedy, self._confidence[not sampler.temperature])
         state = self._states[sequence]
         lease = state.lease
-        new = sequence.tokens[len(lease.tokens) :]
+        new = sequence.tokens[state.read :]
+        for span in () if state.read else reversed(sequence.spans):
+            del new[span.start : span.end]
+        state.read = len(sequence.tokens)
         lease.tokens.extend(token if token < self._token_count else 0 for token in new)
         right = self._learn(state, new)
         # The last token is always left to read, since reading it is what gives the next.

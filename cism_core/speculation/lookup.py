@@ -1,8 +1,10 @@
 """Guesses the next tokens by finding the latest ones earlier in the sequence."""
 
 from array import array
+from collections.abc import Sequence
 
 from cism_core.api.params import MAX_SPEC_K
+from cism_core.api.spans import Span
 
 LONGEST_KEY = 3  # tokens
 # The chance that a guess is right, by how many tokens before it match. Each sequence learns its own.
@@ -18,8 +20,9 @@ class PromptLookup:
     spending anything on them.
     """
 
-    def __init__(self, tokens: "array[int]") -> None:
+    def __init__(self, tokens: "array[int]", spans: Sequence[Span] = ()) -> None:
         self._tokens = tokens
+        self._spans = spans  # whose placeholders are never a guess
         self._text = ""  # a character for each token that it has seen, so that `str.rfind` can search them
         self._source = 0  # the index of the token that is expected next
         self._match = 0  # how many tokens before `_source` equal the latest; 0 means no guess
@@ -30,6 +33,9 @@ class PromptLookup:
         self._catch_up()
         if not self._match:
             return []
+        for span in self._spans:
+            if self._source < span.end:
+                length = min(length, max(span.start - self._source, 0))
         draft = self._tokens[self._source : self._source + length].tolist()
         return (draft * length)[:length]  # a source that runs into the present is a loop
 

@@ -90,7 +90,7 @@ class Proposer:
     def _lookup(self, request: DraftRequest) -> PromptLookup:
         sequence = request.slot.sequence
         if sequence not in self._lookups:
-            self._lookups[sequence] = PromptLookup(sequence.tokens)
+            self._lookups[sequence] = PromptLookup(sequence.tokens, sequence.spans)
         return self._lookups[sequence]
 
     def _ready_states(

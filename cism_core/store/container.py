@@ -29,15 +29,17 @@ from cism_core.sources.folder import (
     TABLE_FILE,
     TEMPLATE_FOLDER,
     TEXT_FILES,
+    TOWER_FILE,
     VOCABULARY_FILE,
 )
 from cism_core.sources.safetensors import write_matrix
 from cism_core.sources.tensors import random_tensors, stored_table
 from cism_core.sources.text_files import text_files_in, tokenizer_source
 from cism_core.store.pooler_file import POOLER_FILE, PoolerRecord, read_pooler, write_pooler
+from cism_core.store.tower_file import TowerRecord, open_tower, write_tower
 
 VERSION = 2
-OWN_FILES = frozenset({MANIFEST_FILE, PACKED_FILE, POOLER_FILE, TABLE_FILE, *TEXT_FILES})
+OWN_FILES = frozenset({MANIFEST_FILE, PACKED_FILE, POOLER_FILE, TABLE_FILE, TOWER_FILE, *TEXT_FILES})
 
 
 class _Envelope(msgspec.Struct):
@@ -82,6 +84,7 @@ class Manifest(_Contents, frozen=True, kw_only=True):
     measurement: Measurement | None
     rounded: bool  # as in `Checkpoint`
     pre_norm: bool = False  # it is an FWKV whose norms were found to come before each sublayer
+    tower: TowerRecord | None = None
 
     @property
     def from_original(self) -> Measurement | None:
@@ -159,6 +162,7 @@ def read_prepared(folder: Path, model_id: str, random_weights: bool) -> tuple[Ch
         tensors = read_version_1(
             folder, architecture, manifest.precision, manifest.packing_key, manifest.checksum
         )
+    tower = manifest.tower if isinstance(manifest, Manifest) else None
     checkpoint = Checkpoint(
         model_id=model_id,
         source=str(folder),
@@ -169,6 +173,7 @@ def read_prepared(folder: Path, model_id: str, random_weights: bool) -> tuple[Ch
         long_context=description.long_context,
         pooler=read_pooler(folder, manifest.pooler) if manifest.pooler else None,
         tensors=tensors,
+        tower=open_tower(folder, tower, architecture, random_weights) if tower else None,
         rounded=manifest.rounded if isinstance(manifest, Manifest) else manifest.precision != "fp32",
         stored_names=manifest.stored_names,
         random_weights=random_weights,
@@ -186,7 +191,7 @@ def read_weights(checkpoint: Checkpoint, manifest: Manifest, threads: int) -> We
     weights.measurement = manifest.measurement
     try:
         with (checkpoint.folder / PACKED_FILE).open("rb") as file:
-            weights.read(file, threads)
+            weights.read(file.fileno(), threads)
     except OSError as error:
         raise _unreadable(PACKED_FILE, error) from None
     if weights.checksum != manifest.checksum:
@@ -195,7 +200,12 @@ def read_weights(checkpoint: Checkpoint, manifest: Manifest, threads: int) -> We
 
 
 def write_prepared(
-    folder: Path, checkpoint: Checkpoint, weights: Weights, precision: Precision, copied: Manifest | None
+    folder: Path,
+    checkpoint: Checkpoint,
+    weights: Weights,
+    tower_weights: Weights | None,
+    precision: Precision,
+    copied: Manifest | None,
 ) -> None:
     """Fills an empty folder. `copied` is the manifest of the prepared folder that it is made from, if any."""
     for name, path in checkpoint.text_files.items():
@@ -209,6 +219,9 @@ def write_prepared(
     if table := architecture.table:
         write_matrix(folder / TABLE_FILE, table.name, checkpoint.tensors[table.name])
     pooler = write_pooler(folder, checkpoint.pooler) if checkpoint.pooler else None
+    tower = (
+        write_tower(folder, checkpoint.tower, tower_weights) if checkpoint.tower and tower_weights else None
+    )
     manifest = Manifest(
         original=copied.original if copied else ascii(checkpoint.model_id)[1:-1],
         source_digest=copied.source_digest if copied else short_digest(checkpoint.source),
@@ -225,6 +238,7 @@ def write_prepared(
         measurement=weights.measurement,
         rounded=checkpoint.rounded,
         pre_norm=is_pre_norm_fwkv(architecture),
+        tower=tower,
     )
     contents = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
     envelope = _Envelope(VERSION, hashlib.sha256(contents).hexdigest(), msgspec.Raw(contents))
@@ -257,7 +271,7 @@ def _check_files(folder: Path, manifest: _Contents) -> None:
 
 
 def _record_file(path: Path) -> FileRecord:
-    if path.name in (PACKED_FILE, TABLE_FILE):
+    if path.name in (PACKED_FILE, TABLE_FILE, TOWER_FILE):
         return FileRecord(path.stat().st_size, None)
     with path.open("rb") as file:
         return FileRecord(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())

@@ -1,6 +1,7 @@
 """Fills an opened model's weights, by reading or by packing them, and keeps what was packed in the store."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from cism_core.api.options import LoadOptions, Progress
 from cism_core.quant.norm_order import settle_norm_order
 from cism_core.quant.packer import pack_model
 from cism_core.quant.table import LookUp, table_reader
+from cism_core.quant.tower import pack_tower
 from cism_core.quant.weights import Weights
 from cism_core.runtime.memory import check_room_to_load
 from cism_core.runtime.model import Model, ModelSettings, choose_activations, choose_settings
@@ -23,9 +25,10 @@ from cism_core.sources.folder import TABLE_FILE
 from cism_core.sources.hub import Fetching
 from cism_core.sources.tensors import stored_table
 from cism_core.store import index
-from cism_core.store.container import read_weights, write_prepared
+from cism_core.store.container import read_weights, usable_manifest, write_prepared
 from cism_core.store.entry import read_entry
 from cism_core.store.opening import OpenedModel, open_source
+from cism_core.store.tower_file import tower_reader
 
 # What a load leaves in the store. A draft model or a measurement leaves only a copy: its precision was not
 # the user's choice, and so does not decide the library's.
@@ -45,9 +48,10 @@ def load_model(
     settings = choose_settings(opened.checkpoint, opened.precision, options)
     opened, weights = fill_weights(opened, settings, options.local_files_only, progress)
     if keep != "nothing":
-        opened = keep_in_store(opened, weights, chosen=keep == "choice")
+        opened = keep_in_store(opened, weights, settings, chosen=keep == "choice")
     checkpoint = opened.checkpoint.for_context(context_length)
-    return opened, checkpoint, Model(checkpoint, weights, _table_reader(opened, weights), settings)
+    look_up, read_tower = _table_reader(opened, weights), _tower_reader(opened, settings)
+    return opened, checkpoint, Model(checkpoint, weights, look_up, settings, read_tower)
 
 
 def fill_weights(
@@ -80,7 +84,9 @@ def fill_weights(
     return fill_weights(opened, settings, local_files_only, progress)
 
 
-def keep_in_store(opened: OpenedModel, weights: Weights, *, chosen: bool) -> OpenedModel:
+def keep_in_store(
+    opened: OpenedModel, weights: Weights, settings: ModelSettings, *, chosen: bool
+) -> OpenedModel:
     """Adds a loaded model to the store. If that cannot be written, the next load only takes longer."""
     entry, checkpoint, precision = opened.entry, opened.checkpoint, opened.precision
     if entry is None or checkpoint.random_weights:
@@ -91,7 +97,7 @@ def keep_in_store(opened: OpenedModel, weights: Weights, *, chosen: bool) -> Ope
     if not is_new and is_recorded and (precision in entry.chosen or not chosen):
         return opened
     try:
-        write = partial(write_copy, opened, weights) if is_new else None
+        write = partial(write_copy, opened, weights, settings) if is_new else None
         entry = index.record(entry, precision, write, chosen=chosen, prepared=False)
         if is_new and checkpoint.architecture.table and entry.copy_path(precision).exists():
             folder = entry.copy_path(precision)  # from now on the table is read from there
@@ -106,9 +112,11 @@ def keep_in_store(opened: OpenedModel, weights: Weights, *, chosen: bool) -> Ope
     return replace(opened, checkpoint=checkpoint, entry=entry)
 
 
-def write_copy(opened: OpenedModel, weights: Weights, folder: Path) -> None:
+def write_copy(opened: OpenedModel, weights: Weights, settings: ModelSettings, folder: Path) -> None:
     """Writes a model into an empty folder, unless its files have changed since it was opened."""
-    write_prepared(folder, opened.checkpoint, weights, opened.precision, opened.manifest)
+    read_tower = _tower_reader(opened, settings)
+    tower = read_tower() if read_tower else None
+    write_prepared(folder, opened.checkpoint, weights, tower, opened.precision, opened.manifest)
     _check_unchanged(opened.checkpoint)
 
 
@@ -125,6 +133,37 @@ def _pack(checkpoint: Checkpoint, settings: ModelSettings, progress: Progress) -
 def _check_unchanged(checkpoint: Checkpoint) -> None:
     if have_changed(checkpoint.stamps):
         raise ModelError(f"The files of {checkpoint.model_id!r} changed while it was packed; try again.")
+
+
+def _tower_reader(opened: OpenedModel, settings: ModelSettings) -> Callable[[], Weights] | None:
+    """What gives the weights of a model's tower: from a prepared folder if it has one, or else by packing."""
+    checkpoint, entry, source = opened.checkpoint, opened.entry, opened.checkpoint.tower
+    if source is None:
+        return None
+    folder, manifest, tower = checkpoint.folder, opened.manifest, source.modality.tower
+    if entry and not manifest and entry.is_current(opened.precision):  # the copy that this load has written
+        folder = entry.copy_path(opened.precision)
+        manifest = usable_manifest(folder)
+
+    def pack() -> Weights:
+        weights = pack_tower(tower, source.tensors, opened.precision, settings.kernel, settings.threads)
+        _check_unchanged(checkpoint)
+        return weights
+
+    if not (manifest and manifest.tower) or checkpoint.random_weights:
+        return pack
+    read, name = tower_reader(folder, manifest.tower, tower, settings.threads), checkpoint.model_id
+
+    def read_or_explain() -> Weights:
+        try:
+            return read()
+        except ModelError as error:
+            if entry:
+                index.mark_damaged(folder)
+            advice = "Load it again." if entry else "Copy or prepare its folder again."
+            raise ModelError(f"The tower of {name!r} cannot be used: {error}. {advice}") from None
+
+    return read_or_explain
 
 
 def _table_reader(opened: OpenedModel, weights: Weights) -> LookUp | None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,6 @@ from msgspec.structs import replace
 from cism_core.api.errors import ModelError, SettingError
 from cism_core.api.options import PRECISIONS, LoadOptions, Precision, Progress
 from cism_core.files import absolute_path, short_digest
-from cism_core.quant.weights import Weights
 from cism_core.runtime.model import choose_settings
 from cism_core.sources.checkpoint import Checkpoint
 from cism_core.sources.folder import MANIFEST_FILE, PACKED_FILE
@@ -96,7 +96,7 @@ def _prepare(
     prepared = Prepared(opened.checkpoint.model_id, opened.precision, opened.checkpoint.folder)
     if target:
         was_version_1 = _is_version_1(target)
-        _write_folder(target, opened, weights, force)
+        _write_folder(target, opened, partial(write_copy, opened, weights, settings), force)
         if was_version_1:
             _remove_converted_copies(target)
         if _comes_from(opened.entry, target):  # what it was opened from is gone
@@ -106,7 +106,7 @@ def _prepare(
             opened.manifest is not None or (target is not None and opened.precision == "fp32")
         )
         try:
-            write = None if has_copy else partial(write_copy, opened, weights)
+            write = None if has_copy else partial(write_copy, opened, weights, settings)
             entry = index.record(entry, opened.precision, write, chosen=True, prepared=True)
         except OSError as error:
             if named or not target:
@@ -195,7 +195,7 @@ def _is_made_from(folder: Path, opened: OpenedModel) -> bool:
     return False
 
 
-def _write_folder(target: Path, opened: OpenedModel, weights: Weights, force: bool) -> None:
+def _write_folder(target: Path, opened: OpenedModel, write: Callable[[Path], None], force: bool) -> None:
     staging = target.with_name(
         f".{target.name}.cism-partial"
     )  # one name, so that a killed writer's is reused
@@ -203,7 +203,7 @@ def _write_folder(target: Path, opened: OpenedModel, weights: Weights, force: bo
         with locked(staging, wait=False):
             try:
                 with replacing(target, staging) as folder:
-                    write_copy(opened, weights, folder)
+                    write(folder)
                     _check_replaceable(target, opened, force)  # packing takes minutes
             finally:
                 with suppress(OSError):

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -24,8 +25,15 @@ from cism_core.text.formats import (
 from cism_core.text.instructions import fit_instructions
 from cism_core.text.jinja import Template
 from cism_core.text.markers import BREAK, Markers
-from cism_core.text.messages import RAW_ARGUMENTS, normalise_message, pending_question
+from cism_core.text.messages import RAW_ARGUMENTS, PicturePart, normalise_message, pending_question
 from cism_core.text.parameter_kinds import ParameterKinds
+from cism_core.text.picture_marks import (
+    PictureMarks,
+    picture_marker,
+    render_pictures,
+    split_at_pictures,
+    with_parts,
+)
 from cism_core.text.thoughts import ThoughtSupport
 from cism_core.text.tokenizer import Tokenizer
 from cism_core.text.tool_prompt import (
@@ -65,21 +73,38 @@ class ChatPrompt(msgspec.Struct, frozen=True):
 class ChatTemplate:
     """A model's chat template, and what it is able to render. Safe to share between threads."""
 
-    def __init__(self, source: str | None, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
-        """`tool_source` is the template named `tool_use`, which renders the conversations that have tools."""
-        self._for_tools = ChatTemplate(tool_source, tokenizer) if tool_source else None
+    def __init__(
+        self,
+        source: str | None,
+        tokenizer: Tokenizer,
+        tool_source: str | None = None,
+        pictures: PictureMarks | None = None,
+    ) -> None:
+        """`tool_source` is the template named `tool_use`, which renders the conversations that have tools.
+
+        A model that sees has `pictures`.
+        """
+        self._for_tools = ChatTemplate(tool_source, tokenizer, None, pictures) if tool_source else None
+        self._pictures = pictures
         self._tokenizer = tokenizer
         self._template = None if source is None else Template(source)
         source = source or ""
+        # Some templates of models that see show nothing of a message whose content is a string.
+        self._needs_parts = False
+        if QUESTION["content"] not in self._probe([QUESTION], (), {}):
+            self._needs_parts = QUESTION["content"] in self._probe([with_parts(QUESTION)], (), {})
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self._thoughts = ThoughtSupport(source, lambda variables: self._probe([QUESTION], (), variables))
         self.capabilities: tuple[Capability, ...] = ("chat", "tools") if source or tool_source else ()
         if self._thoughts.thinks or (self._for_tools and "thinking" in self._for_tools.capabilities):
             self.capabilities += ("thinking",)
+        if pictures and self.capabilities:
+            self.capabilities += ("vision",)
 
         # Special tokens are never a caller's to write. The tags of calls, results and thoughts are for
         # the system and the assistant, who may quote them, and not for users and tools.
         special = {text for text, token in tokenizer.added_ids.items() if token in tokenizer.special_ids}
+        special |= pictures.tokens if pictures else set()
         reply_tags = {CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE, *self._thoughts.marks.tokens}
         self._tools = ToolSupport(lambda messages, tools: self._probe(messages, tools, {}), special)
         self.call_tokens = self._tools.format.tokens  # the special tokens that its calls are written with
@@ -95,15 +120,17 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         check: Callable[[str], None] | None = None,
         cancel: threading.Event | None = None,
+        lay_out: Callable[[list[PicturePart]], list[str]] | None = None,
     ) -> ChatPrompt:
         """Renders and tokenizes a conversation, whose messages and tools are as in OpenAI's chat API.
 
         `variables` are extra ones for the template. As in transformers, `continue_final_message`,
         `add_generation_prompt` and `documents` are among them.
-        `check` may refuse the text, by raising, before it is tokenized.
+        `check` may refuse the text, by raising, before it is tokenized. `lay_out` gives the text that stands
+        for each picture, and without it the model is taken not to see.
         """
         if tools and self._for_tools:
-            return self._for_tools.render(messages, tools, variables, check, cancel)
+            return self._for_tools.render(messages, tools, variables, check, cancel, lay_out)
         if not messages:
             raise PromptError("There must be at least one message.", "messages")
         if taken := {"messages", "tools"} & set(variables or ()):
@@ -115,13 +142,19 @@ class ChatTemplate:
             for name, value in self._thoughts.variables(variables or {}).items()
         }
         continues = bool(settings.pop("continue_final_message", False))
-        conversation = self._normalise(messages, continues, warnings, cancel)
+        pictures: list[PicturePart] = []
+        conversation = self._normalise(messages, continues, warnings, pictures if lay_out else None, cancel)
         if continues:
             _check_continuable(conversation[-1], settings, self._tools.format)
             settings["add_generation_prompt"] = False
 
         def write(turns: list[PlainMessage], **changes: Any) -> str:
-            return self._text(*self._tools.adapt(turns, offered), settings | changes, cancel)
+            turns, shown = self._tools.adapt(turns, offered)
+            rest: dict[str, Any] = {"tools": shown, "variables": settings | changes, "cancel": cancel}
+            if not (pictures and self._pictures):
+                return self._text(turns, **rest)
+            attempt, render = partial(self._probe, **rest), partial(self._text, **rest)
+            return render_pictures(turns, self._pictures, attempt, render)
 
         def probe(turns: list[PlainMessage]) -> str:
             return self._probe(*self._tools.adapt(turns, offered), settings, cancel)
@@ -138,13 +171,19 @@ class ChatTemplate:
             conversation, text = fit(mended)
         if settings.get("add_generation_prompt", True):
             text = self._thoughts.switched(text, settings, warnings)
+        if pictures and lay_out:
+            (text, *texts), numbers = split_at_pictures(text)
+            shown = lay_out([pictures[number] for number in numbers])
+            text += "".join(picture + following for picture, following in zip(shown, texts, strict=True))
         if check:
             check(text)
         if settings.get("documents") and write(conversation) == write(conversation, documents=None):
             problem = "The chat template does not show `documents` to the model. Put them in a message."
             raise ParameterError(problem, "documents")
 
-        continued = conversation[-1]["content"].replace(BREAK, "") if continues else ""
+        continued = (
+            split_at_pictures(conversation[-1]["content"])[0][-1].replace(BREAK, "") if continues else ""
+        )
         return ChatPrompt(
             token_ids=self._tokenizer.encode_marked(text, cancel=cancel),
             tool_formats=self._tools.reply_formats if tools else (),
@@ -175,28 +214,37 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         continues: bool,
         warnings: list[str],
+        pictures: list[PicturePart] | None,
         cancel: threading.Event | None,
     ) -> list[PlainMessage]:
+        """The messages, disarmed. Their pictures are moved to `pictures`, unless that is None."""
         conversation: list[PlainMessage] = []
         wrapped: list[str] = []
         roles = [stated.get("role") if isinstance(stated, Mapping) else None for stated in messages]
         question = pending_question(roles, continues)
         for index, stated in enumerate(messages):
-            message = normalise_message(stated, index, wrapped, None if index == question else warnings)
+            tolerated = None if index == question else warnings
+            message = normalise_message(stated, index, wrapped, tolerated, pictures is not None)
             if message["role"] == "developer" and not self._knows_developer:
                 message["role"] = "system"
             own = message["role"] in ("system", "developer", "assistant")
-            conversation.append(_disarm(message, self._own_markers if own else self._all_markers, cancel))
+            message = _disarm(message, self._own_markers if own else self._all_markers, cancel)
+            if pictures is not None and isinstance(pieces := message["content"], list):
+                numbers = range(len(pictures), len(pictures) + len(pieces) // 2)
+                pictures += pieces[1::2]
+                pieces[1::2] = map(picture_marker, numbers)
+                message["content"] = "".join(pieces)
+            conversation.append(message)
         if wrapped:
             others = f" The same goes for {len(wrapped) - 1} more." if wrapped[1:] else ""
             sentence = f"`{wrapped[0]}` is not a JSON object, so the model sees it under `{RAW_ARGUMENTS}`."
             warnings.append(RequestWarning(sentence + others, "arguments_wrapped"))
         return conversation
 
-    def _probe(self, *arguments: Any) -> str:
+    def _probe(self, *arguments: Any, **keywords: Any) -> str:
         """Renders as `_text` does, but gives "" if the template refuses."""
         try:
-            return self._text(*arguments)
+            return self._text(*arguments, **keywords)
         except PromptError:
             return ""
 
@@ -212,6 +260,8 @@ class ChatTemplate:
                 "This model has no chat template. Use completions, or give it one with --chat-template.",
                 "messages",
             )
+        if self._needs_parts:
+            messages = [with_parts(message, pictures=False) for message in messages]
         defaults = {**self._tokenizer.named, "add_generation_prompt": True, "documents": None}
         return self._template.render(
             {**defaults, **variables, "messages": messages, "tools": tools or None}, cancel

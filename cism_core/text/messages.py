@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ RAW_ARGUMENTS = "raw_arguments"  # the key that holds arguments which are not an
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_PICTURE_PARTS = ("image_url", "input_image", "image")
+_URL = re.compile(r"\s*(data:|https?://)", re.IGNORECASE)
 _MEDIUM = re.compile("image|screenshot|audio|video|file|document")  # as the types of parts name them
 
 
@@ -34,14 +37,27 @@ class _MessageShape(msgspec.Struct):
     tool_calls: list[_CallShape] | None = None
 
 
+class PicturePart(msgspec.Struct, frozen=True):
+    """A picture as a message gives it."""
+
+    source: object  # a URL, bytes, a `Path` or one of Pillow's images
+    low_detail: bool
+    place: str  # for errors
+
+
 def normalise_message(
-    stated: Mapping[str, Any], index: int, wrapped: list[str] | None = None, warnings: list[str] | None = None
+    stated: Mapping[str, Any],
+    index: int,
+    wrapped: list[str] | None = None,
+    warnings: list[str] | None = None,
+    sees: bool = False,
 ) -> dict[str, Any]:
     """A copy whose `content` is one string, whose calls have objects as `arguments`, and that has no nulls.
 
     Thoughts get both of the names that templates know them by. Arguments that are not an object, such as
     those that a limit cut short, go whole under `RAW_ARGUMENTS`, and their place is added to `wrapped`.
-    `warnings` is as for `content_text`.
+    `warnings` is as for `content_text`. If the model `sees`, content with pictures is a list: texts, with a
+    `PicturePart` between each two.
     """
     try:
         shape = msgspec.convert(stated, _MessageShape)
@@ -49,7 +65,10 @@ def normalise_message(
         raise PromptError(f"Message {index} is not valid: {error}.", "messages") from None
     place = f"messages[{index}]"
     message = {name: value for name, value in stated.items() if value is not None and value != []}
-    message["content"] = content_text(shape.content, f"{place}.content", warnings)
+    if sees and isinstance(shape.content, list) and any(map(is_picture, shape.content)):
+        message["content"] = _texts_and_pictures(shape.content, f"{place}.content", warnings)
+    else:
+        message["content"] = content_text(shape.content, f"{place}.content", warnings)
     thoughts = {name: message.pop(name) for name in _REASONING_FIELDS if name in message}
     if text := next(filter(None, thoughts.values()), None):
         message |= thoughts | {"thinking": text, "reasoning_content": text}
@@ -66,8 +85,8 @@ def normalise_message(
 def pending_question(roles: Sequence[str | None], continues: bool = False) -> int | None:
     """The index of the user's last message, unless an answer follows that is not to be continued.
 
-    Only there is a picture refused. A client cannot take back an earlier turn or what a tool returned, so
-    a refusal of those would end the conversation for good.
+    Only there is a part refused that the model cannot read. A client cannot take back an earlier turn or what
+    a tool returned, so a refusal of those would end the conversation for good.
     """
     for index in reversed(range(len(roles) - continues)):
         if roles[index] in ("user", "assistant"):
@@ -88,11 +107,47 @@ def content_text(
     return "".join([_part_text(part, place, warnings) for part in content])
 
 
+def is_picture(part: Mapping[str, Any]) -> bool:
+    """Whether a part of a message's content is a picture."""
+    return part.get("type") in _PICTURE_PARTS
+
+
+def _texts_and_pictures(
+    parts: Sequence[Mapping[str, Any]], place: str, warnings: list[str] | None
+) -> list[str | PicturePart]:
+    pieces: list[str | PicturePart] = []
+    texts: list[str] = []
+    for number, part in enumerate(parts):
+        if is_picture(part):
+            pieces += ["".join(texts), _picture_part(part, part.get("place") or f"{place}[{number}]")]
+            texts = []
+        else:
+            texts.append(_part_text(part, place, warnings))
+    return [*pieces, "".join(texts)]
+
+
+def _picture_part(part: Mapping[str, Any], place: str) -> PicturePart:
+    """Reads OpenAI's form of a part, or transformers'. Only in the second can a string be a path."""
+    source: Any = part.get("image_url") or part.get("url")
+    detail = part.get("detail")
+    if isinstance(source, Mapping):
+        detail = source.get("detail") or detail
+        source = source.get("url")
+    if source is None and "image_url" not in part:
+        source = part.get("image", part.get("path"))
+        if isinstance(source, str) and not _URL.match(source):
+            source = Path(source)
+    return PicturePart(source, detail == "low", place)
+
+
 def _part_text(part: Mapping[str, Any], place: str, warnings: list[str] | None) -> str:
     kind = part.get("type")
     if kind not in (*_TEXT_PARTS, "refusal"):
         if warnings is not None:
             return _stand_in(str(kind), warnings)
+        if is_picture(part):
+            problem = f"This model cannot see, so it does not support content parts of type {kind!r}."
+            raise UnsupportedError(f"{problem} Send text only.", _list_of(part.get("place")) or place)
         raise UnsupportedError(
             f"CISM does not support content parts of type {kind!r}. Send text only.", place
         )
@@ -100,6 +155,11 @@ def _part_text(part: Mapping[str, Any], place: str, warnings: list[str] | None) 
     if not isinstance(text, str):
         raise ParameterError(f"A part of `{place}` lacks its text.", place)
     return text
+
+
+def _list_of(place: str | None) -> str:
+    """The field that holds the part at a place."""
+    return (place or "").rpartition("[")[0]
 
 
 def _stand_in(kind: str, warnings: list[str]) -> str:

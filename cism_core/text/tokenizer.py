@@ -22,6 +22,9 @@ from cism_core.text.markers import Markers, keep_breaks
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# Docling's markup is made of special tokens. They are its text, unlike those that frame turns and pictures.
+_DOCTAGS = "<doctag>"
+_DOCTAG = re.compile(r"<(?!\||row_\d|image>|global-img>|fake_token_around_image>|end_of_utterance>)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SLICE = 1 << 16  # items handled at a time by calls that hold the GIL
 # Characters before a piece that are read with it, so that it is not taken for a text's start.
@@ -101,7 +104,12 @@ class Tokenizer:
         self.named = dict(named)
         self.token_count = max(self._encoder.vocab_size, max(tokens, default=0) + 1)
         self.added_ids = {token.content: index for index, token in tokens.items()}
-        self.special_ids = frozenset(index for index, token in tokens.items() if token.special)
+        writes_doctags = _DOCTAGS in self.added_ids
+        self.special_ids = frozenset(
+            index
+            for index, token in tokens.items()
+            if token.special and not (writes_doctags and _DOCTAG.match(token.content))
+        )
         self._added = {index: token.content for index, token in tokens.items()}
         # Replies are parsed as text, so their tags must show even where a model calls them special.
         tags = {self.added_ids.get(tag) for tag in (CALL_OPEN, CALL_CLOSE, THINK_OPEN, THINK_CLOSE)}

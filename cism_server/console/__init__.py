@@ -16,7 +16,8 @@ _FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir
 _HEADERS = {
     # With trusted types required, the browser itself refuses to parse a string as markup.
     "Content-Security-Policy": (
-        "default-src 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",

@@ -20,6 +20,8 @@ from cism_server.requests.lanes import MEDIUM_BYTES
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_WITH_PICTURES = 64 * 2**20
+_ESCAPED = 1.125  # what a byte of base64 may take in JSON, whose writers may escape `/`, `+` and newlines
 
 
 class _Prioritised(msgspec.Struct):
@@ -34,25 +36,43 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
-async def read_body(request: web.Request, shape: type[T]) -> T:
-    """The body as a `shape`, whatever its content type says."""
+async def read_body(request: web.Request, shape: type[T], *, pictures: bool = False) -> T:
+    """The body as a `shape`, whatever its content type says.
+
+    With `pictures` it may be larger, and the caller must then `check_text_size`.
+    """
+    quota, data = request[QUOTA], await _read_bytes(request, pictures)
+    await quota.wait_for_room(_priority_in(data))
+    return await quota.run(lambda: parse_json(bytes(data) or b"{}", shape))
+
+
+def check_text_size(request: web.Request, picture_bytes: int) -> None:
+    """Refuses a body that is large for another reason than its pictures."""
+    if request[QUOTA].body_bytes - picture_bytes * _ESCAPED > MAX_BODY_BYTES:
+        raise _too_large(pictures=True)
+
+
+async def _read_bytes(request: web.Request, pictures: bool) -> bytearray:
     timeout, quota = request.app[SETTINGS].client_timeout, request[QUOTA]
-    data = bytearray()
+    data, most, commas = bytearray(), MAX_BODY_WITH_PICTURES if pictures else MAX_BODY_BYTES, 0
     try:
         async with asyncio.timeout(timeout):
             async for part in request.content.iter_any():
                 data += part
-                if max(len(data), request.content_length or 0) > MAX_BODY_BYTES:
-                    raise ApiError(
-                        "request_too_large", f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-                    )
+                commas += part.count(b",")  # base64 has none, and each may become an object when parsed
+                if max(len(data), request.content_length or 0) > most or 2 * commas > MAX_BODY_BYTES:
+                    raise _too_large(pictures)
                 quota.receive(len(part))
     except TimeoutError:
         raise ApiError("request_timeout", f"The body did not arrive within {timeout:g} s.") from None
     except web.RequestPayloadError:
         raise ApiError("invalid_request", "The body does not match its length or encoding headers.") from None
-    await quota.wait_for_room(_priority_in(data))
-    return await quota.run(lambda: parse_json(bytes(data) or b"{}", shape))
+    return data
+
+
+def _too_large(pictures: bool) -> ApiError:
+    more = f" for text, or {MAX_BODY_WITH_PICTURES >> 20} MiB with pictures" if pictures else ""
+    return ApiError("request_too_large", f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB{more}.")
 
 
 def _priority_in(data: bytearray) -> int:

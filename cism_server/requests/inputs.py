@@ -107,7 +107,7 @@ class Conversation(msgspec.Struct, frozen=True):
         messages, variables = list(self.messages), dict(self.variables)
         variables.pop("add_generation_prompt", None)
         if variables.pop("continue_final_message", False) and messages[-1]["role"] == answer["role"]:
-            begun = content_text(messages.pop().get("content"), "messages")
+            begun = content_text(messages.pop().get("content"), "messages", [])
             answer = answer | {"content": begun + answer["content"]}
         return msgspec.structs.replace(self, messages=[*messages, answer, *later], variables=variables)
 

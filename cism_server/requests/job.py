@@ -5,8 +5,8 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ from cism_server.models.registry import ServedModel
 from cism_server.requests.lanes import (
     INLINE_BYTES,
     MAX_REPLY_BYTES,
+    MEDIA_BYTES,
     MEDIUM_BYTES,
     SMALL_BYTES,
     Quota,
@@ -57,6 +58,7 @@ class Job:
         self._runner = runner
         self._quota = quota
         self._prepare_seconds = 0.0
+        self._has_media = False
         self._outputs: deque[Output] = deque()
         self._changes = Changes()  # an output has come, slow work has ended, or the job has failed
 
@@ -81,14 +83,27 @@ class Job:
 
     async def reserve_sequences(self, count: int) -> None:
         """Waits until its model has room for that many more sequences. Call it before preparing them."""
-        await self._result_of(asyncio.create_task(self._quota.take_sequences(self.model.name, count)))
+        await self.wait_for(self._quota.take_sequences(self.model.name, count))
+
+    async def reserve_media(self, count: int, more_bytes: int = 0) -> None:
+        """Waits for room for that many pictures or recordings. `prepare` then uses their threads."""
+        self._has_media = self._quota.costly = True
+        await self.wait_for(self._quota.take(self._quota.lanes.media, count * MEDIA_BYTES + more_bytes))
+
+    async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits work that is cancelled if the job fails."""
+        return await self._result_of(asyncio.create_task(work))
 
     async def prepare(self, work: Callable[[], T], *, compiles: bool = False) -> T:
         """Runs slow work on the request in its lane, within its budget. The work should heed `cancel`.
 
         `compiles` says that it may compile a grammar.
         """
-        started = self._quota.lanes.start(work, self._quota.size, self._quota.priority, compiles)
+        lanes, priority = self._quota.lanes, self._quota.priority
+        if self._has_media:
+            started = lanes.start_decoding(work, priority)
+        else:
+            started = lanes.start(work, self._quota.size, priority, compiles)
         result, waited = asyncio.wrap_future(started), 0.0
         try:
             while not await self._wait_for(result, _TICK_SECONDS):
@@ -114,7 +129,7 @@ class Job:
         if size > SMALL_BYTES:
             self._quota.costly |= size > MEDIUM_BYTES
             echoes = self._quota.lanes.lane(size).echoes
-            await self._result_of(asyncio.create_task(self._quota.take(echoes, size)))
+            await self.wait_for(self._quota.take(echoes, size))
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Gives prepared requests to the engine."""

@@ -2,6 +2,7 @@
 
 Work is sorted into lanes by its size, so it waits only behind work of about its own size, and of no lower
 priority. Compiling a grammar has threads of its own in each lane, since even a short one can be slow.
+Decoding pictures and sound has threads outside the lanes, since a small file can hold a great deal.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ SMALL_BYTES = 32 * 2**10
 MEDIUM_BYTES = 512 * 2**10
 MAX_REPLY_BYTES = 64 * 2**20
 SEQUENCE_BYTES = 2**10  # a sequence takes the time and memory of this much body, however short its text
+MEDIA_BYTES = 16 * 2**20  # what a resized picture, or a recording's window, holds along with its rows
 
 _MIB = 2**20
 _TRIM_DELAY_SECONDS = 0.5  # by then the request's objects are gone, and a burst is trimmed once
@@ -53,11 +55,13 @@ class Lanes:
             Lane(
                 grammar_threads=1,
                 parsed=12 * _MIB,
-                unparsed=48 * _MIB,
+                unparsed=96 * _MIB,
                 echoes=MAX_REPLY_BYTES,
                 sequences=4096,
             ),
         ]
+        self.media = Allowance(16 * MEDIA_BYTES)
+        self._media_threads = [ThreadPoolExecutor(2, "cism-media") for _ in Priority]
         self._trim: asyncio.TimerHandle | None = None
 
     def lane(self, size: int) -> Lane:
@@ -68,6 +72,10 @@ class Lanes:
         """Queues `work` in its lane. `compiles` says that it may compile a grammar."""
         lane = self.lane(size)
         return (lane.grammar_threads if compiles else lane.threads)[priority].submit(catching_panics, work)
+
+    def start_decoding(self, work: Callable[[], T], priority: int) -> Future[T]:
+        """Queues work that decodes pictures or sound."""
+        return self._media_threads[priority].submit(catching_panics, work)
 
     def return_memory_soon(self) -> None:
         """Schedules a trim of the heap, to return what large work has freed to the system."""
@@ -81,6 +89,8 @@ class Lanes:
         for lane in self._lanes:
             for threads in (*lane.threads, *lane.grammar_threads):
                 threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._media_threads:
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _start_trim(self) -> None:
         self._trim = None
@@ -105,7 +115,7 @@ class Quota:
         self.body_bytes += size
         self._grow(self.body_bytes)
         self._set_arriving(self.size)
-        most = 48 * _MIB if self.size > MEDIUM_BYTES else 80 * _MIB
+        most = 96 * _MIB if self.size > MEDIUM_BYTES else 128 * _MIB
         if self.size > SMALL_BYTES and self.lanes.arriving_bytes > most:
             raise ApiError("queue_full", "Too many large requests are arriving. Try again shortly.")
 

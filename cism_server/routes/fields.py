@@ -1,6 +1,6 @@
 """The request fields that every generation endpoint takes, and their way into `SamplingParams`."""
 
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import msgspec
 
@@ -48,6 +48,8 @@ class StreamOptions(msgspec.Struct):
 
 class GenerationRequest(StructureFields, kw_only=True):
     """The fields that every generating route takes."""
+
+    takes_pictures: ClassVar[bool] = True
 
     model: str | None = None
     stream: bool | None = None
@@ -154,6 +156,8 @@ class GenerationRequest(StructureFields, kw_only=True):
 
 class PromptRequest(GenerationRequest, kw_only=True):
     """The fields of a route that continues text as it stands. It has no template, so it ignores these."""
+
+    takes_pictures: ClassVar[bool] = False
 
     raw: Any = None
     think: Any = None

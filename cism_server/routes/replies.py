@@ -11,14 +11,15 @@ from aiohttp import web
 
 from cism_server.errors import ApiError, as_api_error
 from cism_server.http.admission import QUOTA, admit
-from cism_server.http.body import json_response, read_body
+from cism_server.http.body import check_text_size, json_response, read_body
 from cism_server.http.delivery import EventStream, event
 from cism_server.http.dialects import id_headers
 from cism_server.http.errors import error_reply, record_refusal
 from cism_server.http.keys import SERVICE, SETTINGS
 from cism_server.requests.choice import Delta
-from cism_server.requests.inputs import ReplyInput
+from cism_server.requests.inputs import Conversation, ReplyInput
 from cism_server.requests.job import Job, LongWait
+from cism_server.requests.pictures import admit_pictures, picture_bytes
 from cism_server.requests.reply import Reply
 from cism_server.requests.server_tools import declared_tools
 from cism_server.routes.fields import GenerationRequest
@@ -79,8 +80,17 @@ class ReplyWriter(ABC, Generic[B]):
 
 async def read_source(request: web.Request, shape: type[B]) -> tuple[B, ReplyInput]:
     """Reads a body and translates it, off the event loop if it is large."""
-    body = await read_body(request, shape)
-    return body, await request[QUOTA].run(body.source)
+    body = await read_body(request, shape, pictures=shape.takes_pictures)
+    source = await request[QUOTA].run(body.source)
+    if isinstance(source, Conversation):
+        check_text_size(request, picture_bytes(source.messages))
+    return body, source
+
+
+async def ready_pictures(request: web.Request, job: Job, source: ReplyInput) -> None:
+    """Does what must come between admitting a conversation that has pictures and preparing it."""
+    if isinstance(source, Conversation):
+        await admit_pictures(job, source.messages, request.app[SETTINGS].allow_media_host)
 
 
 async def send_reply(
@@ -99,6 +109,7 @@ async def send_reply(
         return writer, writer.echoed_bytes()
 
     async def start(job: Job) -> ReplyWriter[B]:
+        await ready_pictures(request, job, source)
         await job.reserve_sequences(source.sequences)
         writer, echoed_bytes = await job.prepare(partial(prepare, job), compiles=source.compiles)
         await writer.reply.start(kept=not body.stream or writer.closes_with_whole, echoed_bytes=echoed_bytes)

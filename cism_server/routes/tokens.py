@@ -7,11 +7,13 @@ from aiohttp import web
 
 from cism_core.engine.request import Request, mean_nll
 from cism_server.errors import ApiError
-from cism_server.http.admission import admit
-from cism_server.http.body import json_response, read_body
+from cism_server.http.admission import QUOTA, admit
+from cism_server.http.body import check_text_size, json_response, read_body
+from cism_server.http.keys import SETTINGS
 from cism_server.http.openapi import describe
 from cism_server.measure.shootout import perplexity
 from cism_server.requests.job import Job
+from cism_server.requests.pictures import admit_pictures, picture_bytes
 from cism_server.routes.fields import refuse
 from cism_server.routes.foreign_fields import Refused, refuse_fields
 from cism_server.routes.openai.messages import (
@@ -110,13 +112,16 @@ class Nll(msgspec.Struct):
 @describe(TokenizeRequest, Tokenized)
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens of a text or a chat, and the room that they take."""
-    body = await read_body(request, TokenizeRequest)
+    body = await read_body(request, TokenizeRequest, pictures=True)
     refuse_fields(body)
+    messages = await request[QUOTA].run(lambda: plain_messages(body.messages or []))
+    check_text_size(request, picture_bytes(messages))
     async with admit(request, body.model, "tokenize-", None if body.messages is None else "chat") as job:
-        return json_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job, body))))
+        await admit_pictures(job, messages, request.app[SETTINGS].allow_media_host)
+        return json_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job, body, messages))))
 
 
-def _tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
+def _tokenize(job: Job, body: TokenizeRequest, messages: list[dict[str, Any]]) -> Tokenized:
     engine = job.engine
     special = body.add_special if body.add_special_tokens is None else body.add_special_tokens
     if body.text is not None and body.messages is None:
@@ -131,7 +136,6 @@ def _tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
             add_generation_prompt=body.add_generation_prompt,
             documents=body.documents,
         )
-        messages = plain_messages(body.messages)
         tokens = engine.format_chat(messages, () if choice == "none" else tools, variables, cancel=job.cancel)
         tokens = engine.tokenizer.with_bos(tokens) if special else tokens
     else:

@@ -78,7 +78,9 @@ def visit(browser, errors):
         page = stack.enter_context(context).new_page()
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", errors.append)
-        page.on("request", lambda request: request.url.startswith(url) or errors.append(request.url))
+        page.on(
+            "request", lambda request: request.url.startswith((url, "data:")) or errors.append(request.url)
+        )
         page.goto(url)
         expect(page.locator("#banner")).to_contain_text("API key")
         enter_key(page, KEY)

@@ -60,7 +60,7 @@ def build(folder, width, format):
     plan = plan_packing(checkpoint.architecture, "int8", {"head_input": len(APART)})
     weights = Weights([replace(place, format=format) if place.transformed else place for place in plan])
     weights.set_transforms({"head_input": Transform(np.array(APART, np.int32), means, factors)})
-    weights.fill(checkpoint, "portable", 1, lambda done: None)
+    weights.fill(checkpoint.tensors, "portable", 1, lambda done: None)
     return checkpoint, weights
 
 

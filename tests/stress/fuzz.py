@@ -18,7 +18,7 @@ from bench.client import CHAT, COMPLETIONS, BenchError, Json, events
 from bench.servers import Server
 from bench.table import table
 from tests.stress import hostile
-from tests.tiny import infill, pooling
+from tests.tiny import infill, pooling, seeing
 
 CLIENTS = 3
 PATIENCE = 90  # seconds: a request that takes longer has hung
@@ -26,6 +26,15 @@ PATIENCE = 90  # seconds: a request that takes longer has hung
 SKIPPED_ROUTES = ("/v1/models/", "/v1/bench/", "/v1/cache/")
 
 _MODELS = ("generator", "bert", "bert-reranker")  # as they are served
+_SEERS = ("idefics3", "qwen3.5-sees", "gemma4-two-way")
+_PICTURE_MODES = {
+    "JPEG": ("RGB", "L", "CMYK"),
+    "PNG": ("RGBA", "P", "1", "LA"),
+    "WEBP": ("RGB", "RGBA"),
+    "GIF": ("P",),
+    "BMP": ("RGB", "P"),
+    "TIFF": ("RGB", "F", "I"),
+}
 _FAULTS = ("server_error", "api_error", "overloaded_error")  # as OpenAI and Anthropic call a 5xx
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SOUND_BODIES: dict[str, Json] = {
@@ -75,11 +84,13 @@ class Requests:
         if dice.random() < 0.15:
             path, body = hostile.any_structured_chat(dice)
             return path, json.dumps(body | {"stream": dice.random() < 0.3}).encode()
+        if dice.random() < 0.1:
+            return CHAT, json.dumps(_chat_with_pictures(dice)).encode()
         path = dice.choice(sorted(self._bodies))
         value = self._value(dice, self._bodies[path], 0)
         if isinstance(value, dict):
             value = value | _SOUND_BODIES.get(path, {}) if dice.random() < 0.6 else value
-            value.pop("model", None)
+            value["model"] = _MODELS[path.count("embeddings") + 2 * path.count("rerank")]
             if (
                 path.endswith("tokenize") or dice.random() < 0.05
             ):  # any model can tokenize, so it must be named
@@ -115,6 +126,32 @@ class Requests:
             case "null":
                 return None
         return dice.choice((*_ODD_VALUES, *_NUMBERS, *_TEXTS))
+
+
+def damaged(dice: random.Random, file: bytes) -> bytes:
+    """The file, often with a few of its bytes changed or its end cut off. Headers get most of the damage."""
+    data = bytearray(file)
+    for _ in range(dice.choice((0, 1, 1, 4))):
+        data[hostile.any_size(dice, len(data)) - 1] = dice.choice((0, 255, dice.randrange(256)))
+    return bytes(data[: dice.randrange(len(data))] if dice.random() < 0.15 else data)
+
+
+def _chat_with_pictures(dice: random.Random) -> Json:
+    parts = []
+    for _ in range(dice.randrange(1, 4)):
+        kind = dice.choice(sorted(_PICTURE_MODES))
+        image = seeing.picture(hostile.any_size(dice, 300), hostile.any_size(dice, 300))
+        file = seeing.file_of(image.convert(dice.choice(_PICTURE_MODES[kind])), kind)
+        url = {"url": seeing.data_url(damaged(dice, file)), "detail": dice.choice(("low", "high"))}
+        parts += [{"type": "image_url", "image_url": url}, {"type": "text", "text": dice.choice(_TEXTS)}]
+    messages = [{"role": dice.choice(("user", "user", "tool", "system", "assistant")), "content": parts}]
+    cut = {"truncate_prompt_tokens": hostile.any_size(dice, 200)} if dice.random() < 0.2 else {}
+    return {
+        "model": dice.choice(_SEERS),
+        "messages": messages,
+        "max_tokens": 2,
+        "n": dice.randrange(1, 3),
+    } | cut
 
 
 def outcome_of(server: Server, path: str, body: bytes) -> int:
@@ -168,9 +205,9 @@ def main() -> None:
         model = options.model or str(infill.build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
         variables = {} if options.model else {"CISM_CACHE_DIR": folder}
         others = [pooling.build(name, Path(folder) / name) for name in _MODELS[1:]]  # type: ignore[no-untyped-call]
-        with servers.cism(
-            model, *others, "--served-name", ",".join(_MODELS), "--threads", 1, **variables
-        ) as server:
+        others += [seeing.build(name, Path(folder) / name) for name in _SEERS]
+        names = ",".join((*_MODELS, *_SEERS))
+        with servers.cism(model, *others, "--served-name", names, "--threads", 1, **variables) as server:
             faults = fuzz(server, options.seed, numbers, options.duration) + server.stop()
     if faults:
         sys.exit("\n".join(["The fuzzing failed.", *faults]))

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from PIL import Image
 
-from bench.client import COMPLETIONS, Json
+from bench.client import CHAT, COMPLETIONS, Json
 from bench.limits import BODY_LIMIT
 from tests import tiny
 from tests.stress import hostile
 from tests.stress.hostile import as_format, as_tools, chat
+from tests.tiny import seeing
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+SEER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OTHER = "other"  # the name of a case's second model
 
 Call = tuple[str, Json]
@@ -107,6 +110,13 @@ def _embeddings(count: int, priority: str) -> Call:
     return "/v1/embeddings", {"input": [f"text {n}" for n in range(count)], "priority": priority}
 
 
+def _pictures(count: int, width: int, height: int, kind: str) -> Call:
+    """A small file that holds very many pixels."""
+    url = seeing.data_url(seeing.file_of(Image.new("RGB", (width, height), "teal"), kind))  # type: ignore[no-untyped-call]
+    content = [{"type": "image_url", "image_url": {"url": url}}] * count
+    return CHAT, {"model": OTHER, "messages": [{"role": "user", "content": content}], "max_tokens": 1}
+
+
 def _overwrite_weights(folder: Path) -> None:
     (folder / "model.safetensors").write_bytes(b"")
 
@@ -149,6 +159,12 @@ CASES = {
         other_probe=_embeddings(32, "critical"),
     ),
     "one-schema": Case(lambda: [chat(as_format(hostile.wide_object(40)))] * 4, statuses=(200,), rounds=50),
+    "pictures": Case(
+        lambda: [_pictures(6, 1024, 512, "PNG")] * 40, patience=8, leaves=True, other=lambda _: SEER
+    ),
+    "huge-pictures": Case(
+        lambda: [_pictures(5, 8160, 6144, "JPEG")] * 8, patience=8, leaves=True, other=lambda _: SEER
+    ),
     "damaged-table": Case(
         lambda: [_completion(1, prompt=[5, 6], model=OTHER)] * 4,
         other=lambda folder: tiny.build("gemma4", folder),  # type: ignore[no-untyped-call]

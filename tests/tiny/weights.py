@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 
-def _noise(name, shape):
+def noise(name, shape):
     """Uniform in [-1, 1). A hash, unlike a library's generator, gives the same values for ever."""
     data = hashlib.shake_128(name.encode()).digest(2 * math.prod(shape))
     return np.frombuffer(data, "<i2").reshape(shape).astype(np.float32) / np.float32(2**15)
@@ -76,7 +76,7 @@ def seeded(family, shapes):
     """Norms far from one, biases far from zero, and attention sharp enough for positions to matter."""
     tensors = {}
     for name, shape in shapes.items():
-        values = _noise(f"{family} {name}", shape)
+        values = noise(f"{family} {name}", shape)
         if name.endswith(".bias"):
             tensors[name] = values / 4
         elif len(shape) == 1:
@@ -96,7 +96,7 @@ def encode_safetensors(tensors, dtype="F32"):
             raw = values.astype({"F32": "<f4", "F16": "<f2", "I8": "i1"}[dtype]).tobytes()
         header[name] = {
             "dtype": dtype,
-            "shape": values.shape,
+            "shape": list(values.shape),
             "data_offsets": [len(data), len(data) + len(raw)],
         }
         data += raw

@@ -12,6 +12,7 @@ from cism_core.models.families.granite import GRANITE_FAMILIES
 from cism_core.models.families.lfm import LFM_FAMILIES
 from cism_core.models.families.ministral import MINISTRAL_FAMILIES
 from cism_core.models.families.qwen3_5 import QWEN3_5_FAMILIES
+from cism_core.models.families.seeing import SEEING_FAMILIES
 
 __all__ = ["ENCODER_FAMILIES", "FAMILIES", "Family", "find_family"]
 
@@ -23,6 +24,7 @@ FAMILIES: dict[str, Family] = {
     **GRANITE_FAMILIES,
     **LFM_FAMILIES,
     **QWEN3_5_FAMILIES,
+    **SEEING_FAMILIES,
     **ENCODER_FAMILIES,
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")

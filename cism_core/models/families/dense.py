@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from msgspec.structs import replace
+
 from cism_core.files import convert
 from cism_core.models.config import Config
 from cism_core.models.families.family import (
@@ -20,6 +22,7 @@ from cism_core.models.families.family import (
     sliding_layers,
     unrotated_layers,
 )
+from cism_core.models.families.seeing import seeing_whole_pictures
 from cism_core.models.rope import build_rope
 
 _QWEN_WINDOWS = WINDOW_FIELDS | {"use_sliding_window", "max_window_layers"}
@@ -119,7 +122,7 @@ DENSE_FAMILIES = {
         thinking_sampling=QWEN_SAMPLING,
     ),
     "gemma3_text": _GEMMA,
-    "gemma3": _GEMMA,  # the text half of the models that also see
+    "gemma3": replace(_GEMMA, changes=(seeing_whole_pictures,)),
     "phi3": Family(
         reads=LLAMA_LIKE | {"sliding_window"},
         defaults={

@@ -48,6 +48,7 @@ class _Gemma4Config(msgspec.Struct):
     use_bidirectional_attention: str | bool | None = None
     attention_k_eq_v: bool = False
     enable_moe_block: bool = False
+    pad_token_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 def _as_gemma4(model: Architecture, config: Config, stated: dict[str, Any]) -> Architecture:
@@ -60,7 +61,8 @@ def _as_gemma4(model: Architecture, config: Config, stated: dict[str, Any]) -> A
         widening = 2 if own.use_double_wide_mlp and mixer.kv_source is not None else 1
         mlp = Mlp(size=widening * config.mlp_size, activation=config.activation, output_norm=True)
         layers.append(Layer(mixer, mlp, per_layer_input, scaled=True))
-    return replace(model, layers=tuple(layers), logit_cap=own.final_logit_softcapping)
+    padding = min(own.pad_token_id or 0, config.vocab_size - 1)
+    return replace(model, layers=tuple(layers), logit_cap=own.final_logit_softcapping, picture_token=padding)
 
 
 def _refuse_unimplemented(own: _Gemma4Config, config: Config) -> None:
@@ -95,6 +97,7 @@ def _attentions(own: _Gemma4Config, config: Config) -> list[Attention]:
             window=config.sliding_window if kind == _SLIDING else None,
             head_norms=True,
             value_norm=True,
+            sees_whole_pictures=kind == _SLIDING and own.use_bidirectional_attention == "vision",
             output_norm=True,
         )
         attentions.append(attention)

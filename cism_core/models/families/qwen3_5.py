@@ -18,6 +18,7 @@ from cism_core.models.families.family import (
     with_attention,
     with_mixer,
 )
+from cism_core.models.families.seeing import with_three_axes
 from cism_core.models.recurrent import GatedDeltaNet
 
 
@@ -59,7 +60,7 @@ _QWEN3_5 = Family(
         "head_dim": 256,
         "partial_rotary_factor": 0.25,
     },
-    changes=(_mixers,),
+    changes=(_mixers, with_three_axes((11, 11, 10))),
     tensors=LLAMA_TENSORS | HEAD_NORMS,
     optional_tensors={
         "mixer_input": "layers.{}.linear_attn.in_proj_qkv",

@@ -1,26 +1,28 @@
 """Attention as a mixer: the projections and the rotation around `paged_attention`."""
 
+from libc.limits cimport INT_MAX
 from libc.math cimport cos, log1p, sin
 from libc.string cimport memcpy, memset
 
 from cism_core.native.kernels cimport CISM_SIGMOID, UNIT, round_up
 from cism_core.native.matmul cimport Feed, Inputs, Matrix, RowMaker, multiply, prefetch
 from cism_core.native.paged_attention cimport (
-    Heads, LayerCache, PagedAttention, Token, attend, attention_scratch, prepare_attention, schedule_queries,
-    store_heads,
+    Heads, LayerCache, PagedAttention, Tap, Token, attend, attention_scratch, prepare_attention,
+    schedule_queries, store_heads,
 )
 from cism_core.native.team cimport parallel_for
 from cism_core.native.workspace cimport (
-    ATTEND, OUTPUT, QKV, ROTATE, ROW_GAP, Frame, Norm, Workspace, apply_norm, end_stage, feed_rows,
-    prefetch_following, scratch_of,
+    ATTEND, ATTEND_ONLY, OUTPUT, QKV, ROTATE, ROW_GAP, STORE, WHOLE, Frame, Norm, Pass, Workspace, apply_norm,
+    end_stage, feed_rows, prefetch_following, scratch_of,
 )
 
-from cism_core.models.layers import TwoWayAttention
+from cism_core.models.layers import CrossAttention, TwoWayAttention
 
 
 cdef struct Rotation:  # shared by the layers that have the same rope, and see the same tokens
     int pairs
     const float *frequencies
+    const int *axes  # or NULL
     float magnitude
     float *turns  # (tokens, 2, pairs): cosines, then sines
 
@@ -38,6 +40,8 @@ cdef struct AttentionLayer:
     const Rotation *rotation  # or NULL
     PagedAttention *paged  # shared by the layers that have the same heads, and see the same tokens
     LayerCache cache
+    bint is_cross  # a step's tokens bring it no keys and values
+    int number  # of its layer
 
     float *projected  # (tokens, queries + keys + values)
     size_t projected_stride
@@ -50,29 +54,33 @@ cdef struct AttentionCall:
     const AttentionLayer *layer
     const Frame *frame
     int kv_heads  # that a task rotates: all of them, unless there are few tokens
+    bint has_queries
+    bint has_kv
 
 
 cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) except *:
     cdef AttentionLayer *layer = <AttentionLayer *>builder.arena.zeros(1, sizeof(AttentionLayer))
     cdef const Workspace *workspace = builder.workspace
     cdef int queries = kind.heads * kind.head_size
-    layer.qkv[0] = builder.matrix("query")
-    layer.qkv[1] = builder.matrix("key")
-    layer.qkv[2] = builder.matrix("value")
+    layer.is_cross, layer.number = isinstance(kind, CrossAttention), builder.layer
+    own = "cross_" if layer.is_cross else ""
+    layer.qkv[0] = builder.matrix(own + "query")
+    layer.qkv[1] = builder.matrix(own + "key")
+    layer.qkv[2] = builder.matrix(own + "value")
     layer.qkv[3] = builder.matrix("head_gates")
     layer.query_stride = kind.head_size * (2 if kind.gates == "channels" else 1)
     layer.query_norm = builder.norm("query_norm")
     layer.key_norm = builder.norm("key_norm")
     if kind.value_norm:
         layer.value_norm.weight = build_ones(builder, kind.head_size)
-    layer.output = builder.matrix("output")
+    layer.output = builder.matrix(own + "output")
     layer.scale = kind.scale
     if kind.query_growth is not None:
         layer.growth_rate, layer.growth_period = kind.query_growth.rate, kind.query_growth.period
     if kind.rope is not None:
         if 2 * len(kind.rope.frequencies) > kind.head_size:
             raise ValueError("the rotation is wider than a head")
-        if not builder.has_shared((kind.rope, builder.for_readouts)):
+        if builder.runs_alone or not builder.has_shared((kind.rope, builder.for_readouts)):
             sublayer.start_token = find_turns
         layer.rotation = build_rotation(builder, kind.rope)
 
@@ -84,22 +92,25 @@ cdef void build_attention(Sublayer *sublayer, Builder builder, object kind) exce
                           workspace.slice_tokens)
         builder.reserve_scratch(attention_scratch(layer.paged))
         builder.reserve_scratch((kind.heads + 2 * kind.kv_heads + 1) * (layer.paged.width + 1))
+    if first_with_heads or builder.runs_alone:
         sublayer.plan = plan_attention
     layer.cache = place_cache(builder, kind)
 
     layer.projected_stride = UNIT * sum([layer.qkv[i].units for i in range(4)]) + ROW_GAP
     layer.projected = builder.rows("projected", layer.projected_stride)
-    layer.attended = builder.inputs("attended", "output", round_up(queries, UNIT) + ROW_GAP)
+    layer.attended = builder.inputs("attended", own + "output", round_up(queries, UNIT) + ROW_GAP)
     layer.ungated = layer.attended.floats
     if layer.qkv[3].units or layer.query_stride > kind.head_size:
         layer.ungated = builder.rows(("ungated", queries), layer.attended.stride)
         layer.open_gates = open_head_gates if layer.qkv[3].units else open_channel_gates
 
-    sublayer.input_norm = builder.norm("attention_norm")
+    sublayer.input_norm = builder.norm(own + "attention_norm")
     sublayer.output_norm = builder.norm("output_norm")
-    sublayer.normed = builder.normed("query")
+    sublayer.normed = builder.normed(own + "query")
+    if layer.is_cross:
+        sublayer.memory = builder.normed("cross_key")
     sublayer.first_matrices = layer.qkv
-    sublayer.first_count = 4
+    sublayer.first_count = 1 if layer.is_cross else 4
     sublayer.own = layer
     sublayer.run = run_attention
 
@@ -111,11 +122,16 @@ cdef LayerCache place_cache(Builder builder, object kind) except *:
     if kind.kv_source is not None and not builder.has_shared(owner):
         raise ValueError("no earlier layer has such keys and values to share")
     cdef LayerCache *cache = <LayerCache *>builder.shared(owner, sizeof(LayerCache))
+    if isinstance(kind, CrossAttention):
+        return LayerCache(cache.cache_group, cache.offset, 0, 0, 0, kind.length - 1)
     if kind.kv_source is None:
         cache_group, offset = builder.cache_places[0]
-        cache[0] = LayerCache(cache_group, offset, kind.window or 0)
-        if not isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
+        ahead = INT_MAX if kind.sees_whole_pictures else 0
+        if isinstance(kind, TwoWayAttention):  # whose keys and values the next layer overwrites
+            ahead = kind.window - 1 if kind.window else INT_MAX
+        else:
             del builder.cache_places[0]
+        cache[0] = LayerCache(cache_group, offset, kind.window or 0, ahead, builder.memory_length, INT_MAX)
     return cache[0]
 
 
@@ -134,7 +150,10 @@ cdef const Rotation *build_rotation(Builder builder, object rope) except NULL:
     cdef float *frequencies = <float *>builder.shared((rope, "frequencies"), pairs * sizeof(float))
     for i in range(pairs):
         frequencies[i] = rope.frequencies[i]
-    rotation[0] = Rotation(pairs, frequencies, rope.magnitude, builder.rows(rope, 2 * pairs))
+    cdef int *axes = <int *>builder.shared((rope, "axes"), pairs * sizeof(int)) if rope.axes else NULL
+    for i in range(pairs if rope.axes else 0):
+        axes[i] = rope.axes[i]
+    rotation[0] = Rotation(pairs, frequencies, axes, rope.magnitude, builder.rows(rope, 2 * pairs))
     return rotation
 
 
@@ -146,17 +165,24 @@ cdef void plan_attention(const Sublayer *sublayer, const Token *tokens, int coun
 cdef void run_attention(const Sublayer *sublayer, Frame *frame) noexcept nogil:
     cdef const AttentionLayer *layer = <AttentionLayer *>sublayer.own
     cdef const Workspace *workspace = frame.workspace
-    cdef AttentionCall call = AttentionCall(layer, frame, 1)
+    cdef Pass part = ATTEND_ONLY if layer.is_cross and frame.attention_pass == WHOLE else frame.attention_pass
+    cdef AttentionCall call = AttentionCall(layer, frame, 1, part != STORE,
+                                            part != ATTEND_ONLY and layer.qkv[1].units > 0)
     if frame.count >= 4 * frame.worker.team_size:
         call.kv_heads = layer.paged.kv_heads
 
     prefetch(frame.worker, &layer.output, 1)
-    multiply(frame.worker, layer.qkv, 4, frame.normed, layer.projected, layer.projected_stride)
+    if part == STORE:
+        multiply(frame.worker, layer.qkv + 1, 2, frame.normed, layer.projected + layer.qkv[0].units * UNIT,
+                 layer.projected_stride)
+    else:
+        multiply(frame.worker, layer.qkv, 4 if part == WHOLE else 1, frame.normed, layer.projected,
+                 layer.projected_stride)
     end_stage(frame, QKV)
 
     parallel_for(frame.worker, frame.count * layer.paged.kv_heads // call.kv_heads, rotate_and_store, &call)
     end_stage(frame, ROTATE)
-    if not frame.needs_output:
+    if part == STORE or not frame.needs_output:
         return
 
     attend(frame.worker, layer.paged, &layer.cache, workspace.scratch, workspace.scratch_stride,
@@ -176,6 +202,8 @@ cdef void find_turns(const Sublayer *sublayer, const Frame *frame, int token) no
     cdef float *turns = rotation.turns + 2 * token * rotation.pairs
     cdef float angle  # rounded to fp32, as it is when these models are trained
     for i in range(rotation.pairs):
+        if rotation.axes != NULL:
+            position = frame.tokens[token].coordinates[rotation.axes[i]]
         angle = position * rotation.frequencies[i]
         turns[i] = cos(angle) * rotation.magnitude
         turns[rotation.pairs + i] = sin(angle) * rotation.magnitude
@@ -193,13 +221,15 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
     cdef const float *values = keys + layer.qkv[1].units * UNIT
     cdef float *spare = scratch_of(workspace, thread)
     cdef float *out = spare + width
-    cdef Heads heads = Heads(call.frame.tokens + token, token, first, call.kv_heads, layer.qkv[1].units > 0,
-                             out)
+    cdef Heads heads = Heads(call.frame.tokens + token, token, first, call.kv_heads, call.has_queries,
+                             call.has_kv, out)
     cdef int stored = heads.count if heads.has_kv else 0
     cdef float scale = layer.scale
     if layer.growth_rate:
         scale *= 1 + layer.growth_rate * log1p(heads.token.position // layer.growth_period)
-    for head in range(first * group, (first + heads.count) * group):
+    if layer.is_cross and heads.token.tap != NULL:
+        copy_tapped(layer, &heads, keys if heads.has_kv else queries)
+    for head in range(first * group, (first + heads.count) * group if heads.has_queries else 0):
         rotate_head(workspace, layer, &layer.query_norm, token, queries + head * layer.query_stride, scale,
                     spare, out)
         out += width
@@ -212,6 +242,17 @@ cdef void rotate_and_store(void *context, int task, int thread) noexcept nogil:
         apply_norm(workspace, &layer.value_norm, out, size, out)
         out += width
     store_heads(layer.paged, &layer.cache, &heads, out)
+
+
+cdef void copy_tapped(const AttentionLayer *layer, const Heads *heads, const float *row) noexcept nogil:
+    """Copies those of these heads that the token's tap asks for, from its row of queries or of keys."""
+    cdef const Tap *tap = heads.token.tap
+    cdef int i, head, size = layer.paged.head_size
+    for i in range(tap.count):
+        head = tap.heads[2 * i + 1]
+        if tap.heads[2 * i] == layer.number and heads.first <= head < heads.first + heads.count:
+            memcpy(tap.out + (<size_t>heads.token.position * tap.count + i) * size, row + head * size,
+                   size * sizeof(float))
 
 
 cdef inline void pad_head(const PagedAttention *paged, float *head) noexcept nogil:

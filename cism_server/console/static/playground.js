@@ -1,6 +1,7 @@
 import { call, key, sleep, stream } from "./api.js";
 import { $, element, number } from "./dom.js";
 import { fields } from "./forms.js";
+import { contentOf, setPictures, takePictures, waitingPictures } from "./pictures.js";
 import { readSchema } from "./schema.js";
 import { chosen, label, requireModel, server, setup, watch } from "./session.js";
 import { keep, stored, storedJson } from "./storage.js";
@@ -37,19 +38,20 @@ const save = () => saved.set(conversations) || saved.set(conversations, (name, v
 
 const mode = () => document.querySelector("[name=mode]:checked").value;
 const current = () => conversations[mode()];
+const takesPictures = () => mode() === "chat" && Boolean(chosen()?.capabilities.includes("vision"));
 const indented = (body) => JSON.stringify(body, null, 2);
 
-function messages(text) {
+function messages(text, pictures) {
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
-  return [...system, ...conversations.chat.turns.flatMap((turn) => turn.messages()), { role: "user", content: text }];
+  return [...system, ...conversations.chat.turns.flatMap((turn) => turn.messages()), { role: "user", content: contentOf(text, pictures) }];
 }
 
-function request(text) {
+function request(text, pictures = waitingPictures()) {
   const chat = mode() === "chat";
   const { format, warnings } = readSchema($("schema").value);
   const body = {
     model: requireModel().id,
-    ...(chat ? { messages: messages(text) } : { prompt: text }),
+    ...(chat ? { messages: messages(text, pictures) } : { prompt: text }),
     ...fields($("sampling")),
     ...($("colour").checked && (chat ? { logprobs: true, top_logprobs: 5 } : { logprobs: 5 })),
     response_format: format,
@@ -105,22 +107,24 @@ function setPrompt(text) {
 async function send() {
   const text = $("prompt").value;
   const conversation = current();
-  if (conversation.running || !text.trim()) return;
+  const pictures = mode() === "chat" ? waitingPictures() : [];
+  if (conversation.running || !(text.trim() || pictures.length)) return;
   const model = chosen() ? label(chosen()) : "";
-  const turn = new Turn({ chat: mode() === "chat", prompt: text, model });
+  const turn = new Turn({ chat: mode() === "chat", prompt: text, pictures, model });
   const { signal } = (conversation.running = new AbortController());
   turn.begin();
   conversation.turns.push(turn);
   conversation.figures = { "figures-model": model };
   $("transcript").append(...turn.nodes);
   setPrompt("");
+  if (pictures.length) setPictures([]);
   showControls();
   scrollToEnd();
 
   let notes = ["stopped"];
   let error = null;
   try {
-    const { body, warnings } = request(text);
+    const { body, warnings } = request(text, pictures);
     turn.warn(warnings);
     conversation.lastRequest = indented(body);
     notes = await receive(stream(MODES[mode()].path, body, signal), turn, conversation.figures);
@@ -129,7 +133,10 @@ async function send() {
   }
   conversation.running = null;
   showControls();
-  if (!turn.answer && conversation === current() && !$("prompt").value) setPrompt(text);
+  if (!turn.answer && conversation === current() && !$("prompt").value) {
+    setPrompt(text);
+    if (pictures.length) setPictures([...pictures, ...waitingPictures()]);
+  }
   if (error) turn.fail(error);
   else following(() => turn.end(notes));
   save();
@@ -145,6 +152,7 @@ function showFigures() {
 // Stop has a place of its own, so that the second click of a double click cannot land on it.
 function showControls() {
   $("send").disabled = Boolean(current().running);
+  $("attach").hidden = !takesPictures();
   $("stop").hidden = !current().running;
   showFigures();
 }
@@ -162,7 +170,7 @@ async function countTokens() {
     return;
   }
   const text = $("prompt").value;
-  const prompt = mode() === "chat" ? { messages: messages(text) } : { text };
+  const prompt = mode() === "chat" ? { messages: messages(text, waitingPictures()) } : { text };
   const size = await call("v1/tokenize", { model: chosen().id, ...prompt }).catch((error) => ({ error }));
   if (turn !== latestCount) return;
   // An outage has the banner, and a message here would outlast it.
@@ -249,6 +257,8 @@ $("prompt").addEventListener("keydown", (event) => {
 for (const id of ["prompt", "system"]) $(id).addEventListener("input", countTokens);
 for (const radio of document.getElementsByName("mode")) radio.addEventListener("change", showConversation);
 watch(chosen, countTokens);
+watch(takesPictures, showControls);
+takePictures(() => mode() === "chat", countTokens);
 watch(
   () => Boolean(server.stats) || server.health === "Connecting",
   (answering) => {

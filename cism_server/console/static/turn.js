@@ -2,6 +2,7 @@
 
 import { element, failure, listItems, warningList } from "./dom.js";
 import { showFailure } from "./failures.js";
+import { contentOf, thumbnail } from "./pictures.js";
 import { appendPiece } from "./tokens.js";
 import { plainNames } from "./wording.js";
 
@@ -14,14 +15,14 @@ export class Turn {
   #caption = element("span", {});
   #failure = element("div", {});
 
-  // Takes {chat, prompt, model} for a new turn, or what `toJSON` gave for an old one.
+  // Takes {chat, prompt, pictures, model} for a new turn, or what `toJSON` gave for an old one.
   // The notes say "stopped" until the reply ends, which is what a reload of the page makes true.
-  constructor({ chat, prompt, model, thoughts = "", pieces = [], warnings = [], notes = ["stopped"], error = null }) {
-    this.#record = { chat, prompt, model, thoughts: "", pieces: [], warnings: [], notes, error };
+  constructor({ chat, prompt, pictures = [], model, thoughts = "", pieces = [], warnings = [], notes = ["stopped"], error = null }) {
+    this.#record = { chat, prompt, pictures, model, thoughts: "", pieces: [], warnings: [], notes, error };
     const footer = element("footer", { className: "hint" }, this.#caption, this.#failure);
     this.#reply.append(this.#thoughts, this.#answer, this.#warnings, footer);
     if (!chat) this.#reply.prepend(element("span", { className: "given" }, prompt));
-    this.nodes = chat ? [element("div", { className: "turn user" }, prompt), this.#reply] : [this.#reply];
+    this.nodes = chat ? [element("div", { className: "turn user" }, ...pictures.map(thumbnail), prompt), this.#reply] : [this.#reply];
     this.write(thoughts, pieces);
     this.warn(warnings);
     this.end(notes);
@@ -36,7 +37,7 @@ export class Turn {
   messages() {
     if (!this.answer) return [];
     return [
-      { role: "user", content: this.#record.prompt },
+      { role: "user", content: contentOf(this.#record.prompt, this.#record.pictures) },
       { role: "assistant", content: this.answer },
     ];
   }

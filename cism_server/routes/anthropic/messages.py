@@ -3,12 +3,13 @@
 import msgspec
 from aiohttp import web
 
-from cism_server.http.admission import QUOTA, admit
-from cism_server.http.body import json_response, read_body
+from cism_server.http.admission import admit
+from cism_server.http.body import json_response
 from cism_server.http.openapi import describe
+from cism_server.requests.inputs import Conversation
 from cism_server.routes.anthropic.output import AnthropicMessage, MessageWriter
 from cism_server.routes.anthropic.request import MessagesRequest
-from cism_server.routes.replies import send_reply
+from cism_server.routes.replies import read_source, ready_pictures, send_reply
 
 routes = web.RouteTableDef()
 
@@ -30,8 +31,9 @@ async def messages(request: web.Request) -> web.StreamResponse:
 @describe(MessagesRequest, TokenCount)
 async def count_tokens(request: web.Request) -> web.Response:
     """The tokens in a message's prompt, whether or not they fit."""
-    body = await read_body(request, MessagesRequest)
-    conversation = await request[QUOTA].run(body.source)
+    body, conversation = await read_source(request, MessagesRequest)
+    assert isinstance(conversation, Conversation)
     async with admit(request, body.model, "count-", conversation.purpose) as job:
+        await ready_pictures(request, job, conversation)
         count = await job.prepare(lambda: len(conversation.prompt_ids(job.engine, job.cancel)))
     return json_response(TokenCount(count))

@@ -2,15 +2,15 @@
 
 import re
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from cism_core.api.warnings import RequestWarning
-from cism_core.text.messages import content_text, pending_question
+from cism_core.text.messages import content_text, is_picture, pending_question
 from cism_server.errors import ApiError, unsupported
 from cism_server.routes.fields import read_field
-from cism_server.routes.openai.messages import paragraphs, result_content
+from cism_server.routes.openai.messages import paragraphs, picture_part, result_content
 
 # Claude Code starts its system prompt with this line, and changes it on every request. Where a proxy has
 # joined the blocks, the prompt follows the last `name=value;` on the same line.
@@ -25,6 +25,7 @@ class BlockSource(msgspec.Struct):
 
     type: str = ""
     data: str | None = None
+    url: str | None = None
     content: Any = None  # a string or blocks
 
 
@@ -50,6 +51,12 @@ class InputBlock(msgspec.Struct):
 Blocks = str | list[InputBlock]
 
 
+class _Placed(NamedTuple):
+    block: InputBlock
+    place: str  # the field that holds it
+    index_there: int
+
+
 class Turn(msgspec.Struct):
     """One message."""
 
@@ -70,9 +77,9 @@ class History:
         # Messages of one role in a row are one turn.
         for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
             blocks = [
-                (block, f"messages[{number}].content")
+                _Placed(block, f"messages[{number}].content", index)
                 for number, turn in run
-                for block in _as_blocks(turn.content)
+                for index, block in enumerate(_as_blocks(turn.content))
                 if not self._skips(block)
             ]
             if role == "assistant":
@@ -89,9 +96,9 @@ class History:
             self.warnings.append(_FOREIGN_SKIPPED)
         return foreign
 
-    def _add_answer(self, blocks: list[tuple[InputBlock, str]]) -> None:
+    def _add_answer(self, blocks: list[_Placed]) -> None:
         texts, thoughts, calls = [], [], []
-        for block, place in blocks:
+        for block, place, _ in blocks:
             if block.type == "thinking":
                 thoughts.append(block.thinking or "")
             elif block.type == "tool_use":
@@ -104,22 +111,34 @@ class History:
         optional = {"reasoning_content": paragraphs(*thoughts), "tool_calls": calls}
         self.messages.append(answer | {name: value for name, value in optional.items() if value})
 
-    def _add_input(self, role: str, blocks: list[tuple[InputBlock, str]]) -> None:
+    def _add_input(self, role: str, blocks: list[_Placed]) -> None:
         """Adds a user's or system turn. Results go first: templates want them straight after their calls."""
-        results = [self._result(block, place) for block, place in blocks if block.type == "tool_result"]
-        others = [(block, place) for block, place in blocks if block.type != "tool_result"]
-        text = paragraphs(*(self._block_text(block, place) for block, place in others))
-        if role == "system":  # where a proxy may have put the system prompt
+        results = [self._result(*placed) for placed in blocks if placed.block.type == "tool_result"]
+        text = self._content([placed for placed in blocks if placed.block.type != "tool_result"])
+        if role == "system" and isinstance(text, str):  # where a proxy may have put the system prompt
             text = _without_billing_line(text)
         self.messages += results
         if text or not results:
             self.messages.append({"role": role, "content": text})
 
-    def _result(self, block: InputBlock, place: str) -> dict[str, Any]:
-        text = self._text(block.content, place, in_result=True)
+    def _result(self, block: InputBlock, place: str, index: int) -> dict[str, Any]:
+        blocks = _as_blocks(read_field(result_content(block.content) or "", Blocks, place))
+        inner = [_Placed(one, f"{place}[{index}].content", at) for at, one in enumerate(blocks)]
+        content = self._content(inner, in_result=True)
         if block.is_error or block.status == "failed":  # no template has a field for it
-            text = f"Error: {text}"
-        return {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
+            content = f"Error: {content}" if isinstance(content, str) else [_text_part("Error: "), *content]
+        return {"role": "tool", "content": content, "tool_call_id": block.tool_use_id}
+
+    def _content(self, blocks: list[_Placed], in_result: bool = False) -> str | list[dict[str, Any]]:
+        """Their text, or parts if some are pictures: whether the model sees is not known yet."""
+        parts: list[dict[str, Any]] = []
+        for are_pictures, run in groupby(blocks, lambda placed: placed.block.type == "image"):
+            if are_pictures:
+                parts += map(_picture, run)
+            else:
+                texts = (self._block_text(block, place, in_result) for block, place, _ in run)
+                parts.append(_text_part(paragraphs(*texts)))
+        return parts if any(map(is_picture, parts)) else "".join(part["text"] for part in parts)
 
     def _text(self, content: Any, place: str, in_result: bool = False) -> str:
         """The text of `system`, or of a block's `content`. A client may forget to write a result as text."""
@@ -142,12 +161,22 @@ class History:
         return paragraphs(block.title, block.context, body)
 
     def _stand_in(self, block: InputBlock, place: str, in_result: bool) -> str:
-        """A placeholder for a picture or a file, unless the user is asking about it. Nothing for the rest."""
+        """A placeholder for a file, unless the user is asking about it. Nothing for the rest."""
         kind = "file" if block.type == "container_upload" else block.type
         placeholder = content_text([{"type": kind}], place, self.warnings)
         if placeholder and place == self._question and not in_result:
             raise unsupported(f"blocks of type {block.type!r} here", place, "Send text only.")
         return placeholder
+
+
+def _text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _picture(placed: _Placed) -> dict[str, Any]:
+    source = placed.block.source if isinstance(placed.block.source, BlockSource) else BlockSource()
+    url = f"data:;base64,{source.data}" if source.data else source.url or ""
+    return picture_part(url, f"{placed.place}[{placed.index_there}]")
 
 
 def _is_text(block: InputBlock) -> bool:

@@ -7,11 +7,19 @@ import msgspec
 
 from cism_core import NamedTool
 from cism_core.api.params import ToolChoice
+from cism_core.text.messages import is_picture
 from cism_server.errors import ApiError, unsupported
 
 MAX_MESSAGES = 4096
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class ImageUrl(msgspec.Struct):
+    """Where a picture is, and how closely to look at it."""
+
+    url: str
+    detail: str | None = None
 
 
 class ContentPart(msgspec.Struct):
@@ -20,6 +28,14 @@ class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+    detail: str | None = None
+
+
+class PlacedPart(ContentPart):
+    """A part that a route has moved out of the field in which the client sent it."""
+
+    place: str = ""
 
 
 Content = str | list[ContentPart] | None
@@ -52,7 +68,7 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     name: str | None = None
-    images: list[Any] | None = None  # Ollama's place for pictures
+    images: list[str] | None = None  # Ollama's place for pictures, in base64
 
 
 Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
@@ -142,12 +158,39 @@ def plain_messages(messages: list[Message]) -> list[dict[str, Any]]:
             place = f"messages[{index}]"
             problem = f"`{place}` needs `content`: a string, or a list of parts."
             raise ApiError("invalid_parameter", problem, f"{place}.content")
-        if message.images:  # as parts, the library refuses them or leaves a placeholder
-            text = message.content
-            parts = text if isinstance(text, list) else [ContentPart("text", str(text or ""))]
-            message.content, message.images = [*parts, ContentPart("image")], None
     plain: list[dict[str, Any]] = msgspec.to_builtins(messages)
+    for index, (message, fields) in enumerate(zip(messages, plain, strict=True)):
+        if isinstance(message.content, list):
+            fields["content"] = plain_parts(message.content, f"messages[{index}].content")
+        if images := fields.pop("images"):
+            text = fields["content"]
+            parts = text if isinstance(text, list) else [{"type": "text", "text": text or ""}]
+            fields["content"] = [*base64_pictures(images, f"messages[{index}].images"), *parts]
     return plain
+
+
+def plain_parts(parts: list[ContentPart], place: str) -> list[dict[str, Any]]:
+    """The parts of the field `place`, as the library takes them."""
+    plain = []
+    for index, part in enumerate(parts):
+        fields = {"type": part.type, "text": part.text, "refusal": part.refusal}
+        if is_picture(fields):
+            image = part.image_url if isinstance(part.image_url, ImageUrl) else ImageUrl(part.image_url or "")
+            own_place = part.place if isinstance(part, PlacedPart) else f"{place}[{index}]"
+            fields = picture_part(image.url, own_place, image.detail or part.detail, part.type)
+        plain.append(fields)
+    return plain
+
+
+def picture_part(url: str, place: str, detail: str | None = None, kind: str = "image") -> dict[str, Any]:
+    """A picture as the library takes it. It is always a URL, so that no request can name a file."""
+    return {"type": kind, "image_url": url, "detail": detail, "place": place}
+
+
+def base64_pictures(images: list[str], place: str) -> list[dict[str, Any]]:
+    """Ollama's pictures as parts. Some of its clients send whole `data:` URLs."""
+    urls = (image if image.startswith("data:") else f"data:;base64,{image}" for image in images)
+    return [picture_part(url, f"{place}[{index}]") for index, url in enumerate(urls)]
 
 
 def result_content(result: ToolResult) -> Content:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET
 
 from cism_core.api.warnings import RequestWarning
-from cism_core.text.messages import content_text, pending_question
+from cism_core.text.messages import content_text, is_picture, pending_question
 from cism_server.errors import ApiError, unsupported
 from cism_server.requests.inputs import Conversation
 from cism_server.routes.fields import GenerationRequest, TopCount, read_field
@@ -19,6 +19,7 @@ from cism_server.routes.openai.messages import (
     ContentPart,
     Message,
     PastCall,
+    PlacedPart,
     ReasoningOptions,
     ToolMode,
     ToolResult,
@@ -98,7 +99,7 @@ class ItemHistory:
                 text = read_field(item.input, str | None, f"{place}.input")
                 self._add_call(item, name, {CUSTOM_ARGUMENT: text or ""})
             case InputItem(type=kind) if kind in _OUTPUTS and item.output is not UNSET:
-                result = self._text(result_content(item.output), f"{place}.output")
+                result = self._content(result_content(item.output), f"{place}.output")
                 self.messages.append(Message("tool", result, tool_call_id=item.call_id))
             case InputItem(type="additional_tools"):
                 self.tools += read_field(item.tools, list[FlatTool], f"{place}.tools")
@@ -114,7 +115,7 @@ class ItemHistory:
                 message.content = message.content if isinstance(message.content, list) else []
                 message.content.append(ContentPart("text", self._text(item.content, f"{place}.content")))
             case InputItem(role="system" | "developer" | "user" as role) if item.content is not None:
-                text = self._text(item.content, f"{place}.content", is_question)
+                text = self._content(item.content, f"{place}.content", is_question)
                 self.messages.append(Message(role, text, name=item.name))
             case InputItem(type="message" | None, role=str(role)) if role not in _ROLES:
                 problem = f"`{place}.role` must be one of {', '.join(_ROLES)}."
@@ -142,6 +143,18 @@ class ItemHistory:
     def _text(self, content: Any, place: str, is_question: bool = False) -> str:
         parts = msgspec.to_builtins(read_field(content, Content, place))
         return content_text(parts, place, None if is_question else self.warnings)
+
+    def _content(self, content: Any, place: str, is_question: bool = False) -> Content:
+        """As `_text`, but pictures stay parts: whether the model sees is not known yet."""
+        parts = read_field(content, Content, place)
+        if not isinstance(parts, list) or not any(is_picture({"type": part.type}) for part in parts):
+            return self._text(content, place, is_question)
+        return [
+            PlacedPart(part.type, image_url=part.image_url, detail=part.detail, place=f"{place}[{index}]")
+            if is_picture({"type": part.type})
+            else ContentPart("text", self._text([content[index]], place, is_question))
+            for index, part in enumerate(parts)
+        ]
 
     def _warn(self, sentence: str) -> None:
         self.warnings.append(RequestWarning(sentence, "item_skipped"))

@@ -7,17 +7,45 @@ import sys
 
 import pytest
 
-from cism_core import Engine, kernels
+from cism_core import Engine, SamplingParams, kernels
 from cism_core.api.options import PRECISIONS
 from cism_core.host.machine import default_threads
 from cism_server.cli import main
+from cism_server.commands.chat import _CONTROLS
 from tests import tiny
 from tests.server.harness import user
+from tests.tiny import seeing
 
 
 def chat(monkeypatch, lines, *arguments):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    """Types the lines at a terminal; or pipes them in, if they are bytes."""
+    if isinstance(lines, bytes):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
+    else:
+        monkeypatch.setattr(sys, "stdin", typed := io.StringIO("\n".join(lines)))
+        typed.isatty = lambda: True
+        monkeypatch.setattr("builtins.input", lambda prompt: typed.readline() or "/exit")
     return main(["chat", *map(str, arguments), "--threads", "1"])
+
+
+def test_a_piped_document_and_a_prompt_are_one_turn(monkeypatch, capsys, load):
+    engine = load()
+    expected = engine.generate(engine.format_chat(user("one\n\n/exit\ntwo\n\nSum up")), 9).text
+    piped = "\ufeffone\r\n\r\n/exit\r\ntwo\r\n".encode()
+    assert chat(monkeypatch, piped, engine.source, "Sum up", "--max-tokens", 9) == 0
+    assert capsys.readouterr().out == _CONTROLS.sub("", expected) + "\n"
+    assert chat(monkeypatch, b" ", engine.source) == 1
+
+
+def test_chat_takes_a_picture_by_its_flag_or_dropped_on_the_terminal(monkeypatch, capsys, load, tmp_path):
+    engine, path = load("idefics3"), tmp_path / "my scan.PNG"
+    seeing.picture(30, 30).save(path)
+    request = engine.prepare_chat([seeing.asking(path, "What?")], SamplingParams(max_tokens=9))
+    expected = _CONTROLS.sub("", engine.complete([request])[0].text) + "\n"
+    escaped = str(path).replace(" ", "\\ ")
+    for lines, *more in (([], "What?", "--image", path), ([f"'{path}' What?"],), ([f"What? {escaped}"],)):
+        assert chat(monkeypatch, lines, engine.source, *more, "--max-tokens", 9) == 0
+        assert capsys.readouterr().out == expected
 
 
 def test_chat_remembers_the_conversation_until_it_is_cleared(monkeypatch, capsys, smollm2):
@@ -68,13 +96,14 @@ def test_chat_refuses_a_model_without_a_template_at_once(monkeypatch, capsys, ti
 
 def test_ctrl_c_stops_the_reply_and_not_the_chat(smollm2):
     command = [sys.executable, "-m", "cism_server", "chat", smollm2, "--threads", "1"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes) as process:
-        process.stdin.write(b"Write a long story about a lighthouse.\n")
-        process.stdin.flush()
-        os.read(process.stdout.fileno(), 1)
+    keyboard, terminal = os.openpty()
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        os.write(keyboard, b"Write a long story about a lighthouse.\n/exit\n")
+        process.stdout.read(len("\n> ") + 1)
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(timeout=60)
+    os.close(keyboard)
+    os.close(terminal)
     assert process.returncode == 0 and b"stopped" in err
 
 

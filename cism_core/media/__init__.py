@@ -1,0 +1,1 @@
+"""Pictures and sound: decoding them, and what each family's tower does with them."""
