@@ -42,11 +42,11 @@ def page() -> Image.Image:
     return image
 
 
-def receipt(shop: str = "CORNER CAFE") -> Image.Image:
+def receipt(shade: int = 255) -> Image.Image:
     """1,024 by 512 pixels."""
-    image = Image.new("RGB", (1024, 512), "white")
+    image = Image.new("RGB", (1024, 512), (255, 255, shade))
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(48)
-    draw.text((512, 60), shop, "black", ImageFont.load_default(60), anchor="mm")
+    draw.text((512, 60), "CORNER CAFE", "black", ImageFont.load_default(60), anchor="mm")
     for line, (item, price) in enumerate(RECEIPT):
         draw.text((200, 140 + 80 * line), item, "black", font)
         draw.text((824, 140 + 80 * line), price, "black", font, anchor="ra")

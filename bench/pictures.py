@@ -17,11 +17,11 @@ from bench.pages import image_part, receipt
 T = TypeVar("T")
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_shops = (f"CAFE {number}" for number in itertools.count())  # so that no cache has seen a picture
+_shades = itertools.count(255, -1)  # of the paper, so that no cache has seen any tile of a picture
 
 
 def _new_pictures(count: int) -> list[dict[str, object]]:
-    return [image_part(receipt(next(_shops))) for _ in range(count)]
+    return [image_part(receipt(next(_shades))) for _ in range(count)]
 
 
 def _ask(server: Client, pictures: list[dict[str, object]], question: str = "What is the total?") -> Reply:
