@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard $(addprefix cism_core/native/,*.pyx *.pxd *.h isa/* layers/*.pyx layers/*.pxd build.py))
 
 .PHONY: serve test lint profile peer quality bench cold-start soak soak-library fuzz harm cluster test-clients test-console test-cluster
-.PHONY: test-emulated test-install test-oldest test-published test-transformers sanitize wheel clean
+.PHONY: test-emulated test-gguf test-install test-oldest test-published test-transformers sanitize wheel clean
 
 serve: $(VENV)/.built
 	$(BIN)/cism serve $(MODEL) $(ARGS)
@@ -32,6 +32,9 @@ test-emulated: $(VENV)/.extra-test
 # Downloads models of a few GB each.
 test-published: $(VENV)/.extra-test
 	$(BIN)/pytest tests/published $(ARGS)
+
+test-gguf: $(VENV)/.extra-test
+	$(BIN)/pytest tests/gguf $(ARGS)
 
 test-install: wheel $(VENV)/.extra-test
 	$(BIN)/pytest tests/install $(ARGS)

@@ -20,7 +20,9 @@ MAX_THREADS = 256
 
 Precision = Literal["fp32", "int8", "int6", "hybrid-int4", "hybrid-fp4"]
 ActPrecision = Literal["int8", "fp32"]
-Capability = Literal["completion", "chat", "tools", "thinking", "infill", "vision", "embedding", "rerank"]
+Capability = Literal[
+    "completion", "chat", "tools", "thinking", "infill", "vision", "embedding", "rerank", "classification"
+]
 KvPrecision = Literal["fp16", "fp32", "int8"]
 ThreadCount = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
 DraftLength = Annotated[int, Meta(ge=0, le=MAX_SPEC_K)]
@@ -190,6 +192,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     kv_precision: str = "fp16"
     state_bytes: int = 0  # what a recurrent model keeps for each sequence, however long
     cache_bytes: int = 0  # the most that keys, values and states may take
+    labels: tuple[str, ...] = ()  # of a classifier
     divergence: float | None = None  # from fp32, as it was measured while packing, at default settings
     divergence_metric: str | None = None  # "kl", "cosine" or "score"
 

@@ -38,7 +38,14 @@ from cism_core.engine.core import Core
 from cism_core.engine.load_plan import LoadPlan, plan_load
 from cism_core.engine.parts import Parts, build_parts, engine_info, open_prompt_files
 from cism_core.engine.pictures import PromptPictures, vision_of
-from cism_core.engine.pooling import EmbedKeywords, InputType, Pooled, PoolPreparer, RerankKeywords
+from cism_core.engine.pooling import (
+    ClassifyKeywords,
+    EmbedKeywords,
+    InputType,
+    Pooled,
+    PoolPreparer,
+    RerankKeywords,
+)
 from cism_core.engine.preparation import Prompt
 from cism_core.engine.request import Output, Request, join_outputs, mean_nll, take_all
 from cism_core.engine.step import Step
@@ -275,7 +282,7 @@ class Engine:
         self._score(requests)
         return mean_nll(requests)[0]
 
-    # Embedding and reranking
+    # Embedding, reranking and classifying
 
     def embed(
         self,
@@ -296,6 +303,12 @@ class Engine:
         request, scores = self.prepare_rerank(query, documents, **more)
         self._score([request])
         return scores
+
+    def classify(self, texts: Iterable[Prompt], **more: Unpack[ClassifyKeywords]) -> NDArray[np.float32]:
+        """The probability of each of `info.labels`, (len(texts), labels). A long text is read in windows."""
+        request, probabilities = self.prepare_classify(texts, **more)
+        self._score([request])
+        return probabilities
 
     # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
 
@@ -385,6 +398,16 @@ class Engine:
     ) -> Pooled:
         """A request for what `rerank` gives, and the array that holds it once the request has ended."""
         return self._pooling("rerank").scores(query, documents, cancel, **more)
+
+    def prepare_classify(
+        self,
+        texts: Iterable[Prompt],
+        *,
+        cancel: threading.Event | None = None,
+        **more: Unpack[ClassifyKeywords],
+    ) -> Pooled:
+        """A request for what `classify` gives, and the array that holds it once the request has ended."""
+        return self._pooling("classification").embeddings(texts, None, None, cancel, **more)
 
     def follow(
         self, requests: Sequence[Request], cancel: threading.Event | None = None

@@ -149,6 +149,7 @@ def engine_info(checkpoint: Checkpoint, model: Model, parts: Parts) -> EngineInf
         capabilities=parts.capabilities,
         state_bytes=model.state_bytes,
         cache_bytes=parts.cache.num_blocks * whole_block_bytes(model),
+        labels=checkpoint.pooler.labels if checkpoint.pooler else (),
         divergence=measured.divergence if measured else None,
         divergence_metric=measured.metric if measured else None,
     )

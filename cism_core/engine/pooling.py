@@ -31,12 +31,17 @@ _LEAD_LENGTH = 64  # characters before a document that are tokenized with it, in
 _NO_FRAME = Framing([], [])
 
 
-class EmbedKeywords(PoolingKeywords, total=False):
-    """What else `Engine.embed` takes."""
+class ClassifyKeywords(PoolingKeywords, total=False):
+    """What else `Engine.classify` takes."""
 
     truncate: bool | None  # a text that is too long is cut, is refused, or by default is read in windows
-    normalize: bool | None  # to unit length, or not; by default, as the model does
     add_special_tokens: bool  # around a text
+
+
+class EmbedKeywords(ClassifyKeywords, total=False):
+    """What else `Engine.embed` takes."""
+
+    normalize: bool | None  # to unit length, or not; by default, as the model does
 
 
 class RerankKeywords(PoolingKeywords, total=False):

@@ -97,6 +97,10 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         if self.token_types:
             shape = (self.token_types, self.hidden_size)
             weights.append(TensorSpec("type_embedding", shape, "position_embedding"))
+        if isinstance(first := self.layers[0].mixer, Attention) and first.buckets:  # all the layers share it
+            weights.append(
+                TensorSpec("position_bias", ((max(first.buckets) + 1) * first.heads,), "parameter")
+            )
         if self.table:
             weights.append(self.table)
 
@@ -141,6 +145,12 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     def sees_whole_pictures(self) -> bool:
         """Whether any layer lets a picture's tokens see each other, so that they share a step."""
         return any(isinstance(kind, Attention) and kind.sees_whole_pictures for _, kind in self.sublayers())
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether attention caps its scores or adds to them, which the tiles for 8-bit keys cannot."""
+        kinds = (kind for _, kind in self.sublayers() if isinstance(kind, Attention))
+        return any(kind.score_cap or kind.buckets for kind in kinds)
 
     @property
     def memory_length(self) -> int:

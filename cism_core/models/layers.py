@@ -99,6 +99,11 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     value_norm: bool = False  # each head's value is normed, with no weight
     query_growth: QueryGrowth | None = None
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it makes none
+    score_cap: float | None = None  # each score x becomes cap * tanh(x / cap)
+    # If given, a score gains a learned bias: that of its head, and of the bucket for its key's offset from
+    # its
+    # query. This lists the buckets of offsets -n to n, and further ones take the nearest.
+    buckets: tuple[int, ...] = ()
     sees_whole_pictures: bool = False  # a picture's token sees the later tokens of that picture too
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:

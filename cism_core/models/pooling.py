@@ -1,4 +1,4 @@
-"""How a model's hidden states become an embedding, or a score of relevance.
+"""How a model's hidden states become an embedding, a score of relevance, or the probabilities of labels.
 
 The sums here run down the rows of an array, which numpy adds in order. Unlike a matrix product's, their bits
 are the same on every CPU.
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 # In the order in which sentence-transformers joins them, when a folder asks for several.
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 DenseActivation = Literal["identity", "tanh", "relu", "gelu", "sigmoid"]
+Purpose = Literal["embedding", "rerank", "classification"]
 Vector = NDArray[np.float32]
 
 _ACTIVATIONS: dict[DenseActivation, Callable[[float], float]] = {
@@ -46,7 +47,11 @@ class Normalize(msgspec.Struct, frozen=True):
     """Scales a vector to unit length."""
 
 
-PoolingStage = Dense | LayerNorm | Normalize
+class Softmax(msgspec.Struct, frozen=True):
+    """Turns logits into probabilities."""
+
+
+PoolingStage = Dense | LayerNorm | Normalize | Softmax
 
 
 class InputTemplate(msgspec.Struct, frozen=True):
@@ -59,10 +64,10 @@ class InputTemplate(msgspec.Struct, frozen=True):
 class Pooler(msgspec.Struct, frozen=True, kw_only=True):
     """All that lies between a text and its vector, but for the tokenizer and the forward pass.
 
-    A reranker's vector is one number, from 0 to 1.
+    A reranker's vector is one number, from 0 to 1. A classifier's has a probability for each label.
     """
 
-    purpose: Literal["embedding", "rerank"]
+    purpose: Purpose
     modes: tuple[PoolingMode, ...]
     stages: tuple[PoolingStage, ...]  # applied in turn to the pooled vector
     width: int  # of the result, which may be only the start of what the stages give
@@ -71,6 +76,7 @@ class Pooler(msgspec.Struct, frozen=True, kw_only=True):
     include_prompt: bool = True  # whether the prompt's positions are pooled
     lower_case: bool = False
     template: InputTemplate | None = None  # takes the place of the prompts, and of the special tokens
+    labels: tuple[str, ...] = ()
 
     @property
     def normalizes(self) -> bool:
@@ -114,6 +120,9 @@ def apply_stage(stage: PoolingStage, vector: Vector) -> Vector:
     if isinstance(stage, Normalize):
         length = math.sqrt(math.fsum((vector * vector).tolist()))
         return (vector / np.float32(max(length, 1e-12))).astype(np.float32)
+    if isinstance(stage, Softmax):
+        weights = list(map(math.exp, (vector - vector.max()).tolist()))
+        return (np.array(weights) / math.fsum(weights)).astype(np.float32)
     result: Vector
     if isinstance(stage, LayerNorm):
         centred = vector - np.float32(math.fsum(vector.tolist()) / len(vector))

@@ -13,7 +13,7 @@ from cism_core.models.layers import Rope
 
 # The families that can rotate only the first channels of a head. The others' plain rope turns all of it.
 _PARTLY_ROTATED = ("phi3", "qwen3_5", "qwen3_5_text")
-_ROPE_TYPES = ("default", "linear", "proportional", "llama3", "yarn", "dynamic", "longrope")
+_ROPE_TYPES = ("default", "linear", "proportional", "llama3", "yarn", "dynamic", "longrope", "divided")
 LENGTH_DEPENDENT = ("dynamic", "longrope")
 
 
@@ -123,6 +123,8 @@ def _scale(frequencies: list[float], settings: RopeSettings) -> _ScaledRope:
             return _llama3(frequencies, settings)
         case "yarn":
             return _yarn(frequencies, settings)
+        case "divided":  # all that GGUF keeps of Llama 3's scaling
+            return _longrope(frequencies, settings)[0], 1.0
         case "longrope":
             return _longrope(frequencies, settings)
         case _:  # "dynamic" changes nothing within the original context

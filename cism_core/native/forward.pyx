@@ -1,10 +1,9 @@
 """The one forward pass, from token ids to chosen tokens, for one slice of a step."""
 
-from libc.math cimport copysignf, fabsf
 from libc.string cimport memcpy
 from openmp cimport omp_get_wtime
 
-from cism_core.native.kernels cimport count_of
+from cism_core.native.kernels cimport count_of, soft_cap
 from cism_core.native.layers.per_layer_input cimport embed_per_layer
 from cism_core.native.matmul cimport Feed, Inputs, multiply, read_row
 from cism_core.native.network cimport LOGIT_ROWS
@@ -316,17 +315,6 @@ cdef void sample_part(void *context, int task, int thread) noexcept nogil:
     if selection.hidden_out != NULL:
         return
     if net.logit_cap:
-        cap_logits(net, thread, logits + part * PART, part_size(&net.vocabulary, part))
+        soft_cap(net.workspace.tiles, net.logit_cap, logits + part * PART, part_size(&net.vocabulary, part),
+                 net.vocabulary.weights + <size_t>thread * net.vocabulary.padded)
     scan_part(&net.vocabulary, row, part, thread, logits, selection)
-
-
-cdef void cap_logits(const Network *net, int thread, float *x, int count) noexcept nogil:
-    """Replaces each x of a part with cap * tanh(x / cap), or with NaN if it is not finite."""
-    cdef float *fades = net.vocabulary.weights + <size_t>thread * net.vocabulary.padded  # exp(-2 |x| / cap)
-    cdef float cap = net.logit_cap, one = 1
-    cdef int i
-    for i in range(count):
-        fades[i] = -fabsf(x[i])
-    net.workspace.tiles.exponentiate(fades, count, 0, 2 / cap, fades)
-    for i in range(count):
-        x[i] = copysignf(cap * (one - fades[i]) / (one + fades[i]), x[i]) + (x[i] - x[i])

@@ -1,3 +1,4 @@
+from libc.math cimport copysignf, fabsf
 from libc.stdint cimport int8_t, int32_t, uint8_t, uint16_t, uint32_t
 
 
@@ -162,3 +163,14 @@ cdef inline int count_of(int size, int unit) noexcept nogil:
 
 cdef inline int round_up(int size, int unit) noexcept nogil:
     return count_of(size, unit) * unit
+
+
+cdef inline void soft_cap(const Tiles *tiles, float cap, float *x, int count, float *fades) noexcept nogil:
+    """Replaces each x with cap * tanh(x / cap), or with NaN if it is not finite. `fades` is scratch."""
+    cdef float one = 1
+    cdef int i
+    for i in range(count):
+        fades[i] = -fabsf(x[i])
+    tiles.exponentiate(fades, count, 0, 2 / cap, fades)  # exp(-2 |x| / cap)
+    for i in range(count):
+        x[i] = copysignf(cap * (one - fades[i]) / (one + fades[i]), x[i]) + (x[i] - x[i])

@@ -40,6 +40,10 @@ cdef struct LayerCache:  # where one layer's keys and values are, and how many o
     int ahead  # the most positions that a token sees after its own, up to its `last_visible`
     int first  # no token sees a position before this one, or after the next
     int last
+    float score_cap  # or 0
+    const float *bias  # (buckets, heads); or NULL
+    const int *buckets  # that of offset 0, with those of `reach` offsets either side of it
+    int reach
 
 
 cdef struct Heads:  # some of one token's, each padded with zeros to the attention's width

@@ -10,7 +10,7 @@ from libc.stdint cimport uint16_t
 from libc.string cimport memcpy
 
 from cism_core.native.kernels cimport (
-    LANES, RUN, SPAN, Product, Span, View, count_of, head_bytes, round_up,
+    LANES, RUN, SPAN, Product, Span, View, count_of, head_bytes, round_up, soft_cap,
 )
 from cism_core.native.team cimport parallel_for
 
@@ -351,6 +351,16 @@ cdef void attend_codes(const AttentionPass *job, const Queries *queries, int spa
     job.attention.tiles.attend_codes(&work)
 
 
+cdef void add_position_bias(const AttentionPass *job, const Queries *queries, int row, int start,
+                            float *scores, int count) noexcept nogil:
+    cdef const LayerCache *cache = &job.cache
+    cdef int i, group = job.attention.group, heads = job.attention.kv_heads * group
+    cdef int offset = start - token_of(job.attention, job.plan, queries.tile, row).position
+    cdef const float *bias = cache.bias + queries.kv_head * group + (queries.tile.first_row + row) % group
+    for i in range(count):
+        scores[i] += bias[cache.buckets[min(max(offset + i, -cache.reach), cache.reach)] * heads]
+
+
 cdef void attend_floats(const AttentionPass *job, const Queries *queries, int span, float *scores,
                         float *piece) noexcept nogil:
     cdef const PagedAttention *attention = job.attention
@@ -373,8 +383,13 @@ cdef void attend_floats(const AttentionPass *job, const Queries *queries, int sp
     attention.tiles.multiply_panels(&product, blocks, attention.head_size)
 
     cdef float *line
+    cdef float fades[SPAN]
     for row in range(rows):
         line = scores + row * SPAN
+        if job.cache.score_cap:
+            soft_cap(attention.tiles, job.cache.score_cap, line, blocks * LANES, fades)
+        if job.cache.bias != NULL:
+            add_position_bias(job, queries, row, start, line, blocks * LANES)
         for i in range(min(queries.views[row].first - start, blocks * LANES)):
             line[i] = -INFINITY
         for i in range(max(0, queries.views[row].last + 1 - start), blocks * LANES):

@@ -63,7 +63,7 @@ def measure(
     errors = errors_with("fp16")
     if math.inf in errors:
         return None
-    if architecture.caches:
+    if architecture.caches and not architecture.changes_scores:
         narrow, typical = errors_with("int8"), typical_error(errors)
         if typical_error(narrow) - typical <= max(_HARMLESS_SHARE * typical, _HARMLESS[metric]):
             chosen, errors = "int8", narrow

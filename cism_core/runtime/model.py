@@ -57,6 +57,8 @@ def choose_settings(checkpoint: Checkpoint, precision: Precision, options: LoadO
             "int8 or fp32."
         )
     choose_kv_precision(precision, options.kv_precision)  # so that a wrong name fails before the long wait
+    if options.kv_precision == "int8" and checkpoint.architecture.changes_scores:
+        raise SettingError(f"The attention of {checkpoint.model_id} needs a kv_precision of fp16 or fp32.")
     return ModelSettings(
         precision,
         choose_activations(checkpoint, precision, options.act_precision),

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from cism_core.api.errors import ModelError
 from cism_core.api.options import Progress
 from cism_core.models.description import describe
+from cism_core.models.families.family import USE_THE_ORIGINAL
 from cism_core.sources.adapter_config import read_adapter_config
 from cism_core.sources.classes import check_class
 from cism_core.sources.folder import (
@@ -25,6 +26,8 @@ from cism_core.sources.folder import (
     needed_weights,
     tokenizer_file,
 )
+from cism_core.sources.fp8 import FP8
+from cism_core.sources.gguf.names import files_of_quant
 from cism_core.sources.pooling import module_files
 from cism_core.sources.safetensors import FLOAT_SIZES
 
@@ -39,8 +42,11 @@ _BAD_REPLY = (ValueError, LookupError, TypeError)
 
 def download(repository: str, revision: str, *, weights: bool, progress: Progress | None) -> Path:
     """Fetches a model, and gives its folder. Without `progress`, the Hub draws its own bars on a terminal."""
+    repository, _, quant = repository.partition(":")
     with _failures_explained(repository, revision):
         listing, dtypes = _list_files(repository, revision, _TIMEOUT)
+        if quant:
+            return _fetch_weights(repository, files_of_quant(listing, quant), revision, progress)
         if "config.json" in listing and not is_adapter(listing):
             # The folder is named after the commit. All else comes from that, since a branch might move.
             folder = _fetch(repository, "config.json", revision).parent
@@ -55,11 +61,19 @@ def download(repository: str, revision: str, *, weights: bool, progress: Progres
         _check_config(folder, listing, dtypes if weights else set())
         _fetch_modules(repository, folder, listing, weights)
 
-        names = needed_weights(folder, listing) if weights else []
-        for index, name in enumerate(names):
-            _fetch(
-                repository, name, folder.name, _bar_class(progress, index, len(names)) if progress else None
-            )
+        if weights:
+            _fetch_weights(repository, needed_weights(folder, listing), folder.name, progress)
+    return folder
+
+
+def _fetch_weights(repository: str, names: list[str], revision: str, progress: Progress | None) -> Path:
+    """Fetches the files from one commit, and gives its folder."""
+    for index, name in enumerate(names):
+        path = _fetch(
+            repository, name, revision, _bar_class(progress, index, len(names)) if progress else None
+        )
+        folder = path.parents[name.count("/")]
+        revision = folder.name
     return folder
 
 
@@ -97,8 +111,8 @@ def _check_config(folder: Path, listing: set[str], dtypes: set[str]) -> None:
         return
     check_class(folder)
     description = describe(folder)
-    if description.says_quantised and dtypes - FLOAT_SIZES.keys():
-        raise ModelError(f"it is already quantised; {description.family.if_quantised}")
+    if description.says_quantised and dtypes - {*FLOAT_SIZES, FP8}:
+        raise ModelError(f"it is already quantised; {USE_THE_ORIGINAL}")
 
 
 def _find_conversion(repository: str, commit: str) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cism_core.api.errors import ModelError
-from cism_core.models.families.family import USE_THE_ORIGINAL
+from cism_core.sources.gguf.names import first_files, quant_of
 from cism_core.sources.safetensors import INDEX_FILE, SINGLE_FILE, weight_files
 
 REQUIRED_FILES = ("config.json", "tokenizer.json")
@@ -94,8 +94,11 @@ def check_listing(names: Collection[str], *, weights: bool) -> None:
             )
         return
     if not has_weights(names) and (weights or "config.json" not in names):
-        if any(name.endswith(".gguf") for name in names):
-            raise ModelError(f"it holds only GGUF weights; {USE_THE_ORIGINAL}")
+        if firsts := first_files(names):
+            raise ModelError(
+                f"it holds only GGUF weights; name one of those files, or add :{quant_of(firsts[0])} or the "
+                "like to a repository's name"
+            )
         if any(name.startswith("pytorch_model") or name.endswith((".pt", ".pth")) for name in names):
             raise ModelError(
                 "it holds only pickled weights, which can run code when read; name a safetensors copy, "

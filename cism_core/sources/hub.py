@@ -28,6 +28,7 @@ from cism_core.sources.folder import (
     needed_weights,
     tokenizer_file,
 )
+from cism_core.sources.gguf.names import files_of_quant
 from cism_core.sources.pooling import module_files
 from cism_core.sources.text_files import read_chat_template, text_files_in
 
@@ -38,10 +39,11 @@ DEFAULT_REVISION = "main"
 
 _log = logging.getLogger("cism")
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_QUANT = r"(?::[\w.-]+)?"  # which chooses among a repository's GGUF files
 # A model's page, or that of one of its files, as a browser shows it.
 _ADDRESS = re.compile(
     rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!(?:datasets|spaces|collections)/)"
-    rf"(?P<id>{_REPOSITORY_ID.pattern}?)(?:\.git)?"
+    rf"(?P<id>{_REPOSITORY_ID.pattern}?{_QUANT})(?:\.git)?"
     r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>(?:refs/pr/)?[^/?#]+)[^?#]*)?/?(?:[?#].*)?",
     re.ASCII | re.IGNORECASE,
 )
@@ -68,7 +70,7 @@ class Location(NamedTuple):
 
 def is_hub_id(name: str) -> bool:
     """Whether a name has the form of a Hugging Face id, with its owner or without."""
-    return _REPOSITORY_ID.fullmatch(name) is not None
+    return re.fullmatch(_REPOSITORY_ID.pattern + _QUANT * ("/" in name), name, re.ASCII) is not None
 
 
 def split_address(name: str, revision: str | None = None) -> tuple[str, str | None]:
@@ -80,7 +82,10 @@ def split_address(name: str, revision: str | None = None) -> tuple[str, str | No
     if not address:
         return name, revision
     named = unquote(address["revision"] or DEFAULT_REVISION)
-    return address["id"], revision or (None if named == DEFAULT_REVISION else named)
+    file = re.search(r"/(?:blob|resolve)/[^?#]*/([\w.-]+\.gguf)\b", name)
+    return address["id"] + (f":{file[1]}" if file else ""), revision or (
+        None if named == DEFAULT_REVISION else named
+    )
 
 
 def cached_repositories() -> dict[str, "CachedRepoInfo"]:
@@ -121,10 +126,12 @@ def find_snapshot(repository: str, revision: str | None, fetching: Fetching) -> 
             if not folder:
                 raise
             _log.warning("Cannot look for a newer commit of %s: %s.", repository, error)
+    if folder and ":" in repository:
+        return Location(repository, folder, revision)
     if folder:
         return Location(repository, folder, revision, _fetch_missing(repository, folder, weights, offline))
 
-    if not (cached := cached_repositories().get(repository)):
+    if not (cached := cached_repositories().get(repository.partition(":")[0])):
         raise ModelError(f"it is neither a folder nor in the cache, and {offline} forbids downloading it")
     if any(pinned in (each.commit_hash, *each.refs) for each in cached.revisions):
         raise ModelError(f"only some of its files are in the cache, and {offline} forbids downloading")
@@ -140,15 +147,27 @@ def cached_folder(repository: str, revision: str, weights: bool = True) -> Path 
     from huggingface_hub import constants
 
     # Not `try_to_load_from_cache`, which fails on the newline in a ref that was written by hand.
+    repository, _, quant = repository.partition(":")
     root = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
     ref = root / "refs" / revision
     folder = root / "snapshots" / (read_text(ref).strip() if os.path.isfile(ref) else revision)
     if not os.path.isdir(folder):
         return None
     names = os.listdir(folder)
-    needed = [ADAPTER_CONFIG_FILE] if is_adapter(names) else ["config.json", tokenizer_file(names)]
-    needed += needed_weights(folder, names) if weights else []
+    if quant:
+        try:
+            needed = files_of_quant(names_under(folder), quant)
+        except ModelError:
+            return None
+    else:
+        needed = [ADAPTER_CONFIG_FILE] if is_adapter(names) else ["config.json", tokenizer_file(names)]
+        needed += needed_weights(folder, names) if weights else []
     return folder if all((folder / name).is_file() for name in needed) else None
+
+
+def names_under(folder: Path) -> list[str]:
+    """The files of a snapshot, as its repository names them."""
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 def _fetch_missing(repository: str, folder: Path, weights: bool, offline: str | None) -> tuple[str, ...]:

@@ -47,18 +47,23 @@ class LowRank(msgspec.Struct, frozen=True):
         return product
 
 
-class MergedTensor(StoredTensor, frozen=True):
+class MergedTensor(StoredTensor, frozen=True, kw_only=True):
     """A stored matrix that is read with its updates added."""
 
-    updates: tuple[LowRank, ...] = ()
+    base: StoredTensor
+    updates: tuple[LowRank, ...]
+
+    def held_open(self) -> StoredTensor:
+        """The same sum, of a base that is held open."""
+        return msgspec.structs.replace(self, base=self.base.held_open())
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those rows of the sum."""
-        return self._merged(super().rows(start, stop), (start, stop), (0, self.shape[1]))
+        return self._merged(self.base.rows(start, stop), (start, stop), (0, self.shape[1]))
 
     def columns(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those columns of the sum, as rows."""
-        merged = self._merged(super().columns(start, stop).T, (0, self.shape[0]), (start, stop))
+        merged = self._merged(self.base.columns(start, stop).T, (0, self.shape[0]), (start, stop))
         return np.ascontiguousarray(merged.T)
 
     def _merged(self, values: NDArray[np.float32], rows: Span, columns: Span) -> NDArray[np.float32]:
@@ -76,7 +81,8 @@ def with_updates(tensor: StoredTensor, updates: list[LowRank]) -> StoredTensor:
                 f"its {update.a.name} is for a matrix of shape {update.shape}, and {tensor.name} has "
                 f"{tensor.shape}; check that it was trained on this base"
             )
-    return MergedTensor(**msgspec.structs.asdict(tensor), updates=tuple(updates)) if updates else tensor
+    place = (tensor.name, tensor.path, tensor.dtype, tensor.shape, tensor.offset, tensor.format)
+    return MergedTensor(*place, base=tensor, updates=tuple(updates)) if updates else tensor
 
 
 def _multiply(left: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, cast, get_args
+from typing import Annotated, Any, cast, get_args
 
 import msgspec
 import numpy as np
@@ -21,12 +21,14 @@ from cism_core.models.pooling import (
     Pooler,
     PoolingMode,
     PoolingStage,
+    Purpose,
+    Softmax,
 )
 from cism_core.models.tensors import Tensors
 from cism_core.sources import safetensors
 from cism_core.sources.folder import MODULES_FILE
 from cism_core.sources.input_template import named_tokens, read_input_template
-from cism_core.sources.safetensors import FLOAT_SIZES, StoredTensor
+from cism_core.sources.safetensors import StoredTensor
 from cism_core.sources.sentence_config import TransformerTask, read_model_config, read_transformer_config
 
 _MODULES = "Transformer, Pooling, Dense, LayerNorm and Normalize"
@@ -73,6 +75,17 @@ class _DenseConfig(msgspec.Struct):
     activation_function: str = "Tanh"
 
 
+class _Labelling(msgspec.Struct):
+    id2label: dict[int, str] | None = None
+    num_labels: Annotated[int, msgspec.Meta(gt=0, le=2**16)] = 2
+    problem_type: str | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        named = self.id2label or {}
+        return tuple(named.get(index, f"LABEL_{index}") for index in range(len(named) or self.num_labels))
+
+
 class _StageWeights:
     """Builds pooling stages from stored tensors, which it removes. Given None, it uses random values."""
 
@@ -84,7 +97,7 @@ class _StageWeights:
         if self._stored is None:
             return np.random.default_rng(0).standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
         tensor = self._stored.pop(name, None)
-        if tensor is None or tensor.shape != shape or tensor.dtype not in FLOAT_SIZES:
+        if tensor is None or tensor.shape != shape or not tensor.is_readable:
             raise ModelError(
                 f"its weights lack {name} as floats of shape {shape}, which its config calls for"
             )
@@ -130,15 +143,11 @@ def is_classifier(folder: Path, description: Description, stored: dict[str, Stor
 
 
 def read_classifier(folder: Path, description: Description, stored: dict[str, StoredTensor] | None) -> Pooler:
-    """A cross-encoder's head, whose tensors it takes out of `stored`."""
+    """The head of a classifier or a cross-encoder. It takes those tensors out of `stored`."""
     weights = _StageWeights(stored)
     config, head, width = description.config, description.family.classifier, description.config.hidden_size
-    stated = read_json(folder / "config.json")
-    labels = (
-        len(stated["id2label"]) if isinstance(stated.get("id2label"), dict) else stated.get("num_labels", 2)
-    )
-    if labels != 1:
-        raise ModelError(f"it classifies into {labels} labels; choose a reranker, which gives one score")
+    labelling = convert(read_json(folder / "config.json"), _Labelling, "config.json")
+    labels = labelling.labels
     if config.classifier_activation != "gelu":
         raise unsupported("classifier_activation", config.classifier_activation, "gelu")
     stages: list[PoolingStage] = []
@@ -146,8 +155,14 @@ def read_classifier(folder: Path, description: Description, stored: dict[str, St
         stages.append(weights.dense(head.dense, width, width, head.activation))
     if head.norm:
         stages.append(weights.layer_norm(head.norm, width, config.rms_norm_eps))
-    stages.append(weights.dense(head.score, width, 1, "sigmoid"))
     mode = config.classifier_pooling or head.mode
+    if len(labels) > 1:
+        is_several = labelling.problem_type == "multi_label_classification"
+        stages.append(weights.dense(head.score, width, len(labels), "sigmoid" if is_several else "identity"))
+        stages += [] if is_several or labelling.problem_type == "regression" else [Softmax()]
+        pooler = _pooler(folder, description, "sequence-classification", "classification", (mode,), stages)
+        return replace(pooler, width=len(labels), labels=labels)
+    stages.append(weights.dense(head.score, width, 1, "sigmoid"))
     pooler = _pooler(folder, description, "sequence-classification", "rerank", (mode,), stages)
     if mode == "lasttoken":
         if not pooler.template:
@@ -241,7 +256,7 @@ def _pooler(
     folder: Path,
     description: Description,
     task: TransformerTask,
-    purpose: Literal["embedding", "rerank"],
+    purpose: Purpose,
     modes: tuple[PoolingMode, ...],
     stages: list[PoolingStage],
 ) -> Pooler:
@@ -252,7 +267,7 @@ def _pooler(
             "choose a model whose attention looks both ways"
         )
     config, prompts = read_transformer_config(folder, task), read_model_config(folder).prompts_by_type()
-    roles = ("user",) if purpose == "embedding" else ("query", "document")
+    roles = ("query", "document") if purpose == "rerank" else ("user",)
     return Pooler(
         purpose=purpose,
         modes=modes,

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cism_core.api.errors import ModelError
-from cism_core.files import absolute_path, file_stamp
+from cism_core.files import absolute_path, file_stamp, read_json
 from cism_core.models.description import Description, describe
 from cism_core.sources import pooling, safetensors
 from cism_core.sources.adapter import adapter_text_files, merge_adapter
@@ -26,7 +26,9 @@ from cism_core.sources.folder import (
     is_adapter,
     is_prepared,
 )
-from cism_core.sources.hub import DEFAULT_REVISION, Fetching, Location, find_snapshot
+from cism_core.sources.fp8 import widen_fp8
+from cism_core.sources.gguf.names import files_of_quant, is_gguf, split_files
+from cism_core.sources.hub import DEFAULT_REVISION, Fetching, Location, find_snapshot, is_hub_id, names_under
 from cism_core.sources.safetensors import StoredTensor
 from cism_core.sources.tensors import (
     balance_head,
@@ -45,7 +47,12 @@ _ADAPTER_NOTICE = (
 
 def read_source(source: str, revision: str | None, fetching: Fetching) -> Checkpoint:
     """Opens an absolute path or a Hugging Face id, which it may download. Raises `ModelError`."""
+    if os.path.isabs(source) and is_gguf(source):
+        path = Path(source)
+        return _read_gguf(Location(path.name, path.parent), split_files(path.name), fetching)
     place = _in_folder(Path(source)) if os.path.isabs(source) else find_snapshot(source, revision, fetching)
+    if place.revision and (quant := source.partition(":")[2]):
+        return _read_gguf(place, files_of_quant(names_under(place.folder), quant), fetching)
     names = os.listdir(place.folder)
     if not is_adapter(names):
         _check_model(place.folder, fetching)
@@ -60,6 +67,12 @@ def read_source(source: str, revision: str | None, fetching: Fetching) -> Checkp
     return _read_checkpoint(place, _find_base(place, adapter, fetching), adapter, fetching.random_weights)
 
 
+def _read_gguf(place: Location, names: list[str], fetching: Fetching) -> Checkpoint:
+    from cism_core.sources.gguf.reading import read_gguf  # no other source needs its library
+
+    return read_gguf(place, [place.folder / name for name in names], fetching.random_weights)
+
+
 def _check_model(folder: Path, fetching: Fetching) -> None:
     """Checks a model that is no adapter. An unknown family is blamed before a missing file."""
     check_class(folder)
@@ -70,7 +83,7 @@ def _check_model(folder: Path, fetching: Fetching) -> None:
 def _in_folder(folder: Path) -> Location:
     if not folder.is_dir():
         raise ModelError(
-            "there is no such folder, or it is a file and not a folder; name the one that holds config.json"
+            "there is no such folder, or it is a file and not GGUF; name the folder that holds config.json"
         )
     return Location(folder.name, folder)
 
@@ -80,6 +93,8 @@ def _find_base(place: Location, adapter: AdapterConfig, fetching: Fetching) -> L
     name = adapter.base_model_name_or_path
     if not name:
         raise ModelError(f"{ADAPTER_CONFIG_FILE} has no base_model_name_or_path; put its base's id there")
+    if is_gguf(absolute_path(name)) or (":" in name and is_hub_id(name)):
+        raise ModelError("its base is a GGUF file, which takes no adapter; name that file's original")
     paths = [] if place.revision else [absolute_path(name), absolute_path(place.folder / name)]
     folder = next(filter(os.path.exists, paths), None)
     try:
@@ -116,6 +131,7 @@ def _read_checkpoint(
     stamps = {str(path): file_stamp(path) for path in watched}
 
     stored = None if random else plain_names(safetensors.read_folder(base))
+    stored = stored and widen_fp8(stored, read_json(base / "config.json"))
     stored_names = tuple(stored or ())
     description = describe(base, stored_names)
     refuse_quantised(description, stored or {})

@@ -54,7 +54,7 @@ class OpenFile:
 
 
 class StoredTensor(msgspec.Struct, frozen=True):
-    """Where a tensor lies. Only those whose `dtype` is in `FLOAT_SIZES` can be read."""
+    """Where a tensor lies."""
 
     name: str
     path: Path
@@ -63,6 +63,11 @@ class StoredTensor(msgspec.Struct, frozen=True):
     offset: int
     format: str | None = None  # the library that saved it, if its file says
     file: OpenFile | None = None  # without one, each read opens `path`
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether it can be read as floats."""
+        return self.dtype in FLOAT_SIZES
 
     def held_open(self) -> "StoredTensor":
         """The same tensor, which can still be read once its file has been removed or replaced."""
@@ -78,17 +83,22 @@ class StoredTensor(msgspec.Struct, frozen=True):
         height, width = self.shape
         return np.ascontiguousarray(self._read(range(start, start + height * width, width), stop - start).T)
 
-    def _read(self, starts: Sequence[int], count: int) -> NDArray[np.float32]:
-        """`count` values from each of `starts`: (len(starts), count)."""
-        size = FLOAT_SIZES[self.dtype]
-        raw = np.empty((len(starts), count * size), np.uint8)
+    def read_bytes(self, starts: Sequence[int], count: int) -> NDArray[np.uint8]:
+        """`count` of its bytes from each of `starts`: (len(starts), count)."""
+        raw = np.empty((len(starts), count), np.uint8)
         file = self.file or OpenFile(self.path)
         try:
             for start, run in zip(starts, raw, strict=True):
-                if os.preadv(file.descriptor, [run.data], self.offset + start * size) != run.size:
-                    raise _damaged(self.path, f"it ends inside {self.name!r}")
+                if os.preadv(file.descriptor, [run.data], self.offset + start) != run.size:
+                    raise damaged(self.path, f"it ends inside {self.name!r}")
         except OSError as error:
             raise _unreadable(self.path, error) from None
+        return raw
+
+    def _read(self, starts: Sequence[int], count: int) -> NDArray[np.float32]:
+        """`count` values from each of `starts`: (len(starts), count)."""
+        size = FLOAT_SIZES[self.dtype]
+        raw = self.read_bytes([start * size for start in starts], count * size)
         if self.dtype == "BF16":  # the upper half of a float32
             widened: NDArray[np.uint32] = np.left_shift(raw.view("<u2"), 16, dtype=np.uint32)
             return widened.view(np.float32)
@@ -112,7 +122,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     for filename in weight_files(folder):
         shard = read_header(folder / filename)
         if repeated := tensors.keys() & shard.keys():
-            raise _damaged(folder / filename, f"another shard also holds {min(repeated)!r}")
+            raise damaged(folder / filename, f"another shard also holds {min(repeated)!r}")
         tensors |= shard
     return tensors
 
@@ -127,26 +137,27 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                 raise ModelError(f"{path.name} is only a Git LFS pointer; run `git lfs pull` in its folder")
             length = int.from_bytes(prefix, "little")
             if length > min(size - 8, _MAX_HEADER):
-                raise _damaged(path, "its header does not fit in it")
+                raise damaged(path, "its header does not fit in it")
             header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(header.pop("__metadata__", b"null"))
         entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
     except OSError as error:
         raise _unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
-        raise _damaged(path, f"its header is not valid: {error}") from None
+        raise damaged(path, f"its header is not valid: {error}") from None
 
     data_start = 8 + length
     covered = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = entry.data_offsets
         if start != covered or end < start:
-            raise _damaged(path, f"{name!r} does not start where the tensor before it ends")
-        if entry.dtype in FLOAT_SIZES and end - start != math.prod(entry.shape) * FLOAT_SIZES[entry.dtype]:
-            raise _damaged(path, f"the length of {name!r} does not match its shape")
+            raise damaged(path, f"{name!r} does not start where the tensor before it ends")
+        each = 1 if entry.dtype.startswith("F8") else FLOAT_SIZES.get(entry.dtype)
+        if each and end - start != math.prod(entry.shape) * each:
+            raise damaged(path, f"the length of {name!r} does not match its shape")
         covered = end
     if data_start + covered != size:
-        raise _damaged(path, f"it has {size:,} bytes where its header needs {data_start + covered:,}")
+        raise damaged(path, f"it has {size:,} bytes where its header needs {data_start + covered:,}")
     format = str(metadata["format"]) if isinstance(metadata, dict) and "format" in metadata else None
     return {
         name: StoredTensor(name, path, entry.dtype, entry.shape, data_start + entry.data_offsets[0], format)
@@ -183,7 +194,8 @@ def _write(path: Path, entries: Mapping[str, _Entry], data: Iterable[NDArray[np.
         file.writelines(values.tobytes() for values in data)
 
 
-def _damaged(path: Path, reason: str) -> ModelError:
+def damaged(path: Path, reason: str) -> ModelError:
+    """The error for a file of weights that is not whole."""
     return ModelError(f"{path.name} is truncated or damaged ({reason}); delete it and download it again")
 
 

@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 from cism_core.api.errors import ModelError
 from cism_core.models.description import Description
 from cism_core.models.families import Family
+from cism_core.models.families.family import USE_THE_ORIGINAL
 from cism_core.models.tensors import Tensor, Tensors, TensorSpec
 from cism_core.sources.safetensors import FLOAT_SIZES, StoredTensor, read_header
 
 # Wrapper classes put these before the names of the text model's tensors.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model|_orig_mod|bert|roberta|nomic_bert)\.)*")
+_WRAPPERS = re.compile(
+    r"^((model|transformer|language_model|_orig_mod|bert|roberta|nomic_bert|mpnet|distilbert)\.)*"
+)
 # Buffers that transformers recomputes, and the parts that only images pass through.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(vision_tower|multi_modal_projector)\.")
 _ROWS_AT_ONCE = 512
@@ -136,7 +139,7 @@ def refuse_quantised(description: Description, stored: Mapping[str, StoredTensor
         if tensor.dtype not in FLOAT_SIZES and not is_unused(name, family):
             cause = "it is already quantised: " if description.says_quantised else ""
             raise ModelError(
-                f"{cause}{tensor.name!r} is {tensor.dtype!r}, not bf16, fp16 or fp32; {family.if_quantised}"
+                f"{cause}{tensor.name!r} is {tensor.dtype!r}, not bf16, fp16, fp32 or FP8; {USE_THE_ORIGINAL}"
             )
 
 

@@ -30,7 +30,7 @@ class _Settings(msgspec.Struct):
 def wordpiece_tokenizer(path: Path, stated: dict[str, Any], config: dict[str, Any]) -> bytes:
     """Converts the vocab.txt at `path`. `stated` is the tokenizer's config, and `config` is the model's."""
     settings = convert(stated, _Settings, "tokenizer_config.json")
-    usual = _CLASSES[0] if config.get("model_type") == "bert" else None
+    usual = _CLASSES[0] if config.get("model_type") in ("bert", "distilbert") else None
     kind = settings.tokenizer_class or config.get("tokenizer_class") or usual
     if str(kind).removesuffix("Fast") not in _CLASSES:
         raise ModelError(f"its {path.name} is for {kind or 'no BERT'}, and {WRITE_A_TOKENIZER}")

@@ -1,6 +1,7 @@
 """Listing and removing the store's models, as `cism list` and `cism rm` do."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -128,7 +129,7 @@ def _precisions_of(entry: Entry, downloads: Mapping[str, int]) -> Iterator[Prepa
             commit=entry.origin.commits.get(f"{entry.source}@{entry.revision or DEFAULT_REVISION}"),
             precision=precision,
             disk_bytes=disk_bytes(path),
-            download_bytes=sum(downloads.get(name.partition("@")[0], 0) for name in entry.origin.commits),
+            download_bytes=sum(downloads.get(re.split("[:@]", name)[0], 0) for name in entry.origin.commits),
             needs_source=not manifest or state == "outdated",
             path=str(path),
             state=state,

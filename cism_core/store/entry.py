@@ -70,9 +70,11 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     def has_source(self) -> bool:
         """Whether the weights that it was made from seem to be still on this machine."""
         stamps, commits = self.origin.stamps, self.origin.commits
-        weights = [path for path in stamps if stamps[path] and path.endswith((".safetensors", PACKED_FILE))]
+        weights = [
+            path for path in stamps if stamps[path] and path.endswith((".safetensors", ".gguf", PACKED_FILE))
+        ]
         return (
-            (bool(commits) if self.from_hub else os.path.isdir(self.source or ""))
+            (bool(commits) if self.from_hub else os.path.exists(self.source or ""))
             and all(map(os.path.exists, weights))
             and all(cached_folder(name.partition("@")[0], commit) for name, commit in commits.items())
         )

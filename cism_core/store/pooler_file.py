@@ -16,6 +16,8 @@ from cism_core.models.pooling import (
     Pooler,
     PoolingMode,
     PoolingStage,
+    Purpose,
+    Softmax,
 )
 from cism_core.sources import safetensors
 
@@ -32,7 +34,7 @@ _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer
 
 
 class _StageRecord(msgspec.Struct, frozen=True):
-    kind: Literal["dense", "layer_norm", "normalize"]
+    kind: Literal["dense", "layer_norm", "normalize", "softmax"]
     activation: DenseActivation = "identity"
     eps: float = 0.0
 
@@ -40,7 +42,7 @@ class _StageRecord(msgspec.Struct, frozen=True):
 class PoolerRecord(msgspec.Struct, frozen=True, kw_only=True):
     """A `Pooler`, without its weights."""
 
-    purpose: Literal["embedding", "rerank"]
+    purpose: Purpose
     modes: tuple[PoolingMode, ...]
     stages: tuple[_StageRecord, ...]
     width: int
@@ -49,6 +51,7 @@ class PoolerRecord(msgspec.Struct, frozen=True, kw_only=True):
     include_prompt: bool
     lower_case: bool
     template: InputTemplate | None = None
+    labels: tuple[str, ...] = ()
     asks_yes_or_no: bool = False  # version 1 has this in place of a template
 
 
@@ -56,8 +59,8 @@ def write_pooler(folder: Path, pooler: Pooler) -> PoolerRecord:
     """Writes a pooler's weights into the folder, and gives the rest of it."""
     stages, arrays = [], {}
     for number, stage in enumerate(pooler.stages):
-        if isinstance(stage, Normalize):
-            stages.append(_StageRecord("normalize"))
+        if isinstance(stage, Normalize | Softmax):
+            stages.append(_StageRecord("normalize" if isinstance(stage, Normalize) else "softmax"))
             continue
         if isinstance(stage, Dense):
             stages.append(_StageRecord("dense", activation=stage.activation))
@@ -85,8 +88,8 @@ def read_pooler(folder: Path, record: PoolerRecord) -> Pooler:
 
 
 def _stage(record: _StageRecord, number: int, arrays: dict[str, NDArray[np.float32]]) -> PoolingStage:
-    if record.kind == "normalize":
-        return Normalize()
+    if record.kind in ("normalize", "softmax"):
+        return Normalize() if record.kind == "normalize" else Softmax()
     weight, bias = arrays[f"{number}.weight"], arrays.get(f"{number}.bias")
     return (
         Dense(weight, bias, record.activation)

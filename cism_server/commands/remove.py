@@ -20,9 +20,11 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     if removal.prompt_bytes:
         print(f"Removed its saved prompts: {megabytes(removal.prompt_bytes)}")
     source = removal.source or ""
-    if os.path.isabs(source) and os.path.isdir(source):
-        print(f"The folder {source} is yours, and stays.")
+    repository = source.partition(":")[0]
+    if os.path.isabs(source) and os.path.exists(source):
+        print(f"The {'folder' if os.path.isdir(source) else 'file'} {source} is yours, and stays.")
     elif is_hub_id(source) and {model.state for model in removal.packed} != {"missing"}:
         print(
-            f"The download stays, since other programs may use it. To remove it: hf cache rm model/{source}"
+            "The download stays, since other programs may use it. "
+            f"To remove it: hf cache rm model/{repository}"
         )

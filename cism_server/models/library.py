@@ -17,6 +17,7 @@ from cism_core.engine.parts import capabilities_of
 from cism_core.files import file_stamp
 from cism_core.host.heap import return_memory
 from cism_core.sources.folder import is_model_folder
+from cism_core.sources.gguf.names import first_files
 from cism_core.store.entry import Entry, entry_for
 from cism_core.store.index import entries
 from cism_server.errors import ApiError
@@ -154,14 +155,18 @@ class Library:
         version = entry.origin.digest
         if not entry.from_hub and not entry.named:
             files = [path for path in Path(entry.source or source).glob("*") if path.suffix in _DESCRIBING]
-            version = str([file_stamp(path) for path in sorted(files)])
+            version = str([file_stamp(path) for path in sorted(files) or [entry.source or source]])
         return Listing(spec.among_others(entry.precision), version, entry.created)
 
     def _folders(self) -> Iterator[tuple[str, str]]:
         """The name and the path of each model in --model-dir: NAME, or OWNER/NAME."""
         root = self._settings.model_dir
+
+        def is_model(path: Path) -> bool:
+            return is_model_folder(path) or first_files([path.name]) == [path.name]
+
         for child in Path(root).glob("[!.]*") if root else ():
-            for folder in [child] if is_model_folder(child) else filter(is_model_folder, child.glob("[!.]*")):
+            for folder in [child] if is_model(child) else filter(is_model, child.glob("[!.]*")):
                 name = folder.relative_to(child.parent).as_posix()
                 if name.isprintable() and (path := folder_in(root, name)):
                     yield name, path

@@ -9,6 +9,7 @@ import msgspec
 from cism_core import Engine, EngineOptions, LoadOptions
 from cism_core.api.options import DEFAULT_PRECISION, Precision, Progress
 from cism_core.engine.load_plan import LoadPlan, plan_load
+from cism_core.sources.gguf.names import is_gguf
 from cism_core.sources.hub import is_hub_id, split_address
 from cism_core.store.loading import Keep
 from cism_server.errors import ApiError
@@ -88,11 +89,13 @@ def spec_of(model: ServedModel, settings: Settings) -> LoadSpec:
 
 
 def folder_in(model_dir: str | None, name: str) -> str | None:
-    """The path of the folder that has this name inside --model-dir. No link may lead out of that."""
+    """The path of the folder or GGUF file of this name in --model-dir. No link may lead out of that."""
     if model_dir is None:
         return None
     folder = Path(os.path.realpath(Path(model_dir, name)))
-    inside = Path(os.path.realpath(model_dir)) in folder.parents and os.path.isdir(folder)
+    inside = Path(os.path.realpath(model_dir)) in folder.parents and (
+        os.path.isdir(folder) or is_gguf(folder)
+    )
     return str(folder) if inside else None
 
 

@@ -99,12 +99,6 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, changes, cau
     assert cause in refusal(tmp_path)
 
 
-def test_a_quantised_ministral_is_told_of_its_original(tmp_path):
-    tiny.build("ministral3", tmp_path, quantization_config={"quant_method": "fp8"})
-    save(tmp_path, {"model.layers.0.mlp.up_proj.weight": np.ones((2, 2))}, "I8")
-    assert "Instruct-2512-BF16" in refusal(tmp_path)
-
-
 def test_ministral_is_mistral_with_a_type_for_each_layer(tmp_path):
     kinds = ["full_attention", "sliding_attention"]
     model = open_checkpoint(tiny.build("mistral", tmp_path, model_type="ministral", layer_types=kinds))

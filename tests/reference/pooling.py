@@ -1,5 +1,6 @@
 """Texts to embed and to rank. `python -m tests.reference.make_pooling` writes what others make of them."""
 
+from tests.tiny import pooling as tiny_pooling
 from tests.tiny.vocabulary import WORDS
 
 REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -53,3 +54,27 @@ LANGUAGES = [
     "تغادر العبّارة في التاسعة صباحًا.",
     "  नौका नौ बजे निकलती है।\n\nCafe\u0301  au\u00a0lait ",
 ]
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+# The middling ones are those whose probabilities rounding moves most. The last passes MPNet's furthest
+# bucket.
+CLASSIFIED = [
+    "I loved every minute of it.",
+    "The parcel came late, and the box was crushed.",
+    "It was a film.",
+    "Not bad, not good.",
+    "The meeting is on Tuesday.",
+    "Some of it worked and some of it did not",
+    "Half of me liked it.",
+    "Café ☕ 東京, 12.5%",
+    " ".join(f"On day {day} the ferry left at {day % 12 + 1} and nobody minded." for day in range(22)),
+]
+TINY_CLASSIFIERS = {
+    "one of three": {"id2label": {"0": "red", "1": "green", "2": "blue"}},
+    "any of two": {"id2label": {"0": "a", "1": "b"}, "problem_type": "multi_label_classification"},
+}
+
+
+def build_classifier(name, folder):
+    return tiny_pooling.build("bert-reranker", folder, **TINY_CLASSIFIERS[name])

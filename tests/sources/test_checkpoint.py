@@ -344,7 +344,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
     ("remove", "add", "cause"),
     [
         ("model.safetensors", "pytorch_model.bin", "pickled"),
-        ("*", "model-q4_0.gguf", "GGUF weights; name the safetensors original"),
+        ("*", "model-q4_0.gguf", "GGUF weights; name one of those files"),
         ("[cm]o*", "adapter_config.json", "adapter without adapter_model.safetensors"),
         ("model.safetensors", "README.md", "--random-weights"),
         ("config.json", "README.md", "no config.json"),

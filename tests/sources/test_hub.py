@@ -225,6 +225,16 @@ def test_an_adapter_is_downloaded_with_its_base(hub, load, tmp_path):
     assert load(("tuned", {}))[0]["id"] == "o/tuned" and hub.requests == []
 
 
+def test_one_gguf_file_is_downloaded_by_the_name_of_its_quantisation(hub, load):
+    shutil.copy(Path(__file__).with_name("gguf-files") / "llama3.gguf", hub.root / "gguf/main/tiny-Q8_0.gguf")
+    first, absent = load(("o/gguf:Q8_0", {}), ("o/gguf:Q2_K", {}))
+    assert (first["id"], first["files"], first["template"]) == ("o/gguf:Q8_0", ["tiny-Q8_0.gguf"], True)
+    assert "no files for Q2_K; choose from model.gguf, Q8_0" in absent["error"]
+    hub.requests.clear()
+    again = load(("hf.co/o/gguf:q8_0", {}), ("https://huggingface.co/o/gguf/blob/main/tiny-Q8_0.gguf", {}))
+    assert [result["family"] for result in again] == ["llama", "llama"] and hub.requests == []
+
+
 def test_what_cannot_be_downloaded_is_refused_in_one_line(hub, load):
     cases = {
         "check the name": ("o/absent", {}),

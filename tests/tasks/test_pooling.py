@@ -219,7 +219,12 @@ def edit(path, change):
         ("bert-stages", "3_Dense/config.json", lambda c: c | {"out_features": 5}, "linear.weight"),
         ("bert", "config.json", lambda c: c | {"position_embedding_type": "relative_key"}, "relative_key"),
         ("bert", "config.json", lambda c: c | {"is_decoder": True}, "is_decoder"),
-        ("bert-reranker", "config.json", lambda c: c | {"id2label": {"0": "a", "1": "b"}}, "2 labels"),
+        (
+            "bert-reranker",
+            "config.json",
+            lambda c: c | {"id2label": {"0": "a", "1": "b"}},
+            "classifier.weight",
+        ),
     ],
 )
 def test_what_a_folder_asks_for_and_we_lack_is_refused_by_name(tmp_path, name, file, change, message):

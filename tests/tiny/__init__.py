@@ -170,6 +170,12 @@ RELEASED_MODELS = {
 }
 TINY_MODELS = {
     **RELEASED_MODELS,
+    "gemma2": Tiny(
+        _gemma(head_dim=40, attn_logit_softcapping=1.5, final_logit_softcapping=4.0)
+        | {"model_type": "gemma2"},
+        tokenizer="sentencepiece",
+        templates=("alternating",),
+    ),
     **RECURRENT_MODELS,
     **EXPERT_MODELS,
     **GEMMA4_MODELS,

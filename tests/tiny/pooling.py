@@ -211,8 +211,9 @@ def _bert_shapes(config, classifies):
         shapes["pooler.dense"] = (width, width)
     if classifies:
         shapes = {f"{'bert' if is_bert else 'roberta'}.{name}": shape for name, shape in shapes.items()}
-        roberta_head = {"classifier.dense": (width, width), "classifier.out_proj": (1, width)}
-        shapes |= {"classifier": (1, width)} if is_bert else roberta_head
+        scores = (len(config.get("id2label", [0])), width)
+        roberta_head = {"classifier.dense": (width, width), "classifier.out_proj": scores}
+        shapes |= {"classifier": scores} if is_bert else roberta_head
     return _with_biases(shapes)
 
 

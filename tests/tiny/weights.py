@@ -43,7 +43,7 @@ def llama_shapes(config):
     if family == "granitemoehybrid":
         mlp = config["shared_intermediate_size"]
         layer = {"shared_mlp.input_linear": (2 * mlp, width), "shared_mlp.output_linear": (width, mlp)}
-    if family == "gemma3_text":
+    if family in ("gemma2", "gemma3_text"):
         norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
 
     biased = list(layer) if config.get("mlp_bias") else []
@@ -80,7 +80,7 @@ def seeded(family, shapes):
         if name.endswith(".bias"):
             tensors[name] = values / 4
         elif len(shape) == 1:
-            tensors[name] = values / 2 + (0 if family == "gemma3_text" else 1)
+            tensors[name] = values / 2 + (0 if family in ("gemma2", "gemma3_text") else 1)
         else:
             inputs = shape[0] if ".c_" in name else shape[1]
             tensors[name] = values * np.float32(2.5 / math.sqrt(inputs))

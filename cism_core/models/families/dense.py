@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from cism_core.files import convert
-from cism_core.models.config import Config
+from cism_core.models.architecture import Architecture
+from cism_core.models.config import Config, Positive
 from cism_core.models.families.family import (
     BIAS_FLAGS,
     HEAD_NORMS,
@@ -21,6 +23,7 @@ from cism_core.models.families.family import (
     per_layer,
     sliding_layers,
     unrotated_layers,
+    with_attention,
 )
 from cism_core.models.families.seeing import seeing_whole_pictures
 from cism_core.models.rope import build_rope
@@ -56,6 +59,22 @@ def _gemma_layers(config: Config) -> list[Positioning]:
     far_rope, near_rope = build_rope(config, far), build_rope(config, near)
     local = ((n + 1) % config.sliding_window_pattern > 0 for n in range(config.num_hidden_layers))
     return [Positioning(near_rope if window else far_rope, window) for window in layer_windows(config, local)]
+
+
+def _gemma2_layers(config: Config) -> list[Positioning]:
+    windows = layer_windows(config, (n % 2 == 0 for n in range(config.num_hidden_layers)))
+    return [Positioning(build_rope(config), window) for window in windows]
+
+
+class _SoftCaps(msgspec.Struct):
+    attn_logit_softcapping: Positive | None = 50.0
+    final_logit_softcapping: Positive | None = 30.0
+
+
+def _with_soft_caps(model: Architecture, config: Config, stated: dict[str, Any]) -> Architecture:
+    caps = convert(stated, _SoftCaps, "config.json")
+    capped = with_attention(model, score_cap=caps.attn_logit_softcapping)
+    return replace(capped, logit_cap=caps.final_logit_softcapping)
 
 
 _GEMMA = Family(
@@ -123,6 +142,15 @@ DENSE_FAMILIES = {
     ),
     "gemma3_text": _GEMMA,
     "gemma3": replace(_GEMMA, changes=(seeing_whole_pictures,)),
+    "gemma2": replace(
+        _GEMMA,
+        reads=LLAMA_LIKE | WINDOW_FIELDS | {"attention_bias", "query_pre_attn_scalar"},
+        own_options=frozenset({"attn_logit_softcapping", "final_logit_softcapping"}),
+        defaults={**_GEMMA.defaults, "max_position_embeddings": 8192, "rope_theta": 10_000.0},
+        layers=_gemma2_layers,
+        tensors=LLAMA_TENSORS | OUTPUT_NORMS,
+        changes=(_with_soft_caps,),
+    ),
     "phi3": Family(
         reads=LLAMA_LIKE | {"sliding_window"},
         defaults={

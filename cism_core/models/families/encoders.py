@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cism_core.files import convert
+from cism_core.models.architecture import Architecture
 from cism_core.models.config import Config
 from cism_core.models.families.family import (
     Classifier,
@@ -17,12 +18,14 @@ from cism_core.models.families.family import (
     full_layers,
     layer_windows,
     unrotated_layers,
+    with_attention,
 )
 from cism_core.models.rope import build_rope
 
 _QKV = ("query", "key", "value")
 _NORMS = ("attention_norm", "mlp_norm", "final_norm")
 _ROPE = frozenset({"rope_theta", "rope_scaling", "rope_parameters"})
+_BUCKETS, _FURTHEST = 32, 128  # of MPNet's relative positions
 # The heads that encoders are pretrained with, and buffers that transformers recomputes.
 _PRETRAINING = r"^(pooler|cls|lm_head|head|decoder)\.|\.(position|token_type)_ids$"
 
@@ -38,6 +41,17 @@ def _modernbert_layers(config: Config) -> list[Positioning]:
     )
     local = (n % config.sliding_window_pattern > 0 for n in range(config.num_hidden_layers))
     return [Positioning(near if window else far, window) for window in layer_windows(config, local)]
+
+
+def _with_position_bias(model: Architecture, config: Config, stated: dict[str, Any]) -> Architecture:
+    """T5's buckets, half for each direction: one for each near offset, and then two for each doubling."""
+
+    def bucket(offset: int) -> int:
+        distance, near = abs(offset), _BUCKETS // 4
+        far = near + (distance**2 // near**2).bit_length() - 1
+        return (offset > 0) * _BUCKETS // 2 + (distance if distance < near else min(far, _BUCKETS // 2 - 1))
+
+    return with_attention(model, buckets=tuple(map(bucket, range(-_FURTHEST, _FURTHEST + 1))))
 
 
 _BERT = Family(
@@ -84,6 +98,44 @@ ENCODER_FAMILIES = {
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "mpnet": replace(
+        _ROBERTA,
+        reads=frozenset({"intermediate_size", "hidden_act"}),
+        only={"relative_attention_num_buckets": _BUCKETS},
+        defaults={**_BERT.defaults, "type_vocab_size": 0},
+        tensors={part: name for part, name in _BERT.tensors.items() if part != "type_embedding"}
+        | {part: f"encoder.layer.{{}}.attention.attn.{part[0]}" for part in (*_QKV, "output")}
+        | {
+            "mlp_norm": "encoder.layer.{}.attention.LayerNorm",
+            "position_bias": "encoder.relative_attention_bias",
+        },
+        changes=(_with_position_bias,),
+    ),
+    "distilbert": replace(
+        _BERT,
+        reads=frozenset(),
+        renames={
+            "dim": "hidden_size",
+            "hidden_dim": "intermediate_size",
+            "n_layers": "num_hidden_layers",
+            "n_heads": "num_attention_heads",
+            "activation": "hidden_act",
+        },
+        defaults={**_BERT.defaults, "rms_norm_eps": 1e-12, "type_vocab_size": 0},
+        tensors={
+            "embedding": "embeddings.word_embeddings",
+            "position_embedding": "embeddings.position_embeddings",
+            "attention_norm": "layer.{previous}.output_layer_norm",
+            **{part: f"layer.{{}}.attention.{part[0]}_lin" for part in _QKV},
+            "output": "layer.{}.attention.out_lin",
+            "mlp_norm": "layer.{}.sa_layer_norm",
+            "up": "layer.{}.ffn.lin1",
+            "down": "layer.{}.ffn.lin2",
+            "final_norm": "layer.{previous}.output_layer_norm",
+        },
+        unused=rf"^vocab_|{_PRETRAINING}",
+        classifier=Classifier("cls", "classifier", "pre_classifier", "relu"),
+    ),
     "nomic_bert": replace(
         _BERT,
         reads=_ROPE

@@ -183,7 +183,6 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     classifier: Classifier = Classifier("lasttoken", "score")
     only: Mapping[str, object] = {}  # config fields of its own, and the one value of each that CISM runs
     in_transformers: bool = True  # whether it has classes there, which `architectures` must then name
-    if_quantised: str = USE_THE_ORIGINAL  # what to tell the user
     # For a model that thinks and names no sampling, since greedy thoughts loop. This is DeepSeek's for R1,
     # and SmolLM3's.
     thinking_sampling: Mapping[str, float] = msgspec.field(

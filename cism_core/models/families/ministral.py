@@ -55,10 +55,6 @@ _DEFAULTS = {
 }
 _MINISTRAL3 = Family(
     reads=LLAMA_LIKE | {"text_config", "sliding_window"},
-    if_quantised=(
-        "name its BF16 edition instead, such as mistralai/Ministral-3-3B-Instruct-2512-BF16, which CISM "
-        "quantises itself"
-    ),
     defaults=_DEFAULTS,
     layers=sliding_layers,
     changes=(_refuse_others, _with_growing_queries),

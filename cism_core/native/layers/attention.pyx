@@ -7,7 +7,7 @@ from libc.string cimport memcpy, memset
 from cism_core.native.kernels cimport CISM_SIGMOID, UNIT, round_up
 from cism_core.native.matmul cimport Feed, Inputs, Matrix, RowMaker, multiply, prefetch
 from cism_core.native.paged_attention cimport (
-    Heads, LayerCache, PagedAttention, Tap, Token, attend, attention_scratch, prepare_attention,
+    KV_INT8, Heads, LayerCache, PagedAttention, Tap, Token, attend, attention_scratch, prepare_attention,
     schedule_queries, store_heads,
 )
 from cism_core.native.team cimport parallel_for
@@ -123,7 +123,7 @@ cdef LayerCache place_cache(Builder builder, object kind) except *:
         raise ValueError("no earlier layer has such keys and values to share")
     cdef LayerCache *cache = <LayerCache *>builder.shared(owner, sizeof(LayerCache))
     if isinstance(kind, CrossAttention):
-        return LayerCache(cache.cache_group, cache.offset, 0, 0, 0, kind.length - 1)
+        return LayerCache(cache.cache_group, cache.offset, 0, 0, 0, kind.length - 1, 0, NULL, NULL, 0)
     if kind.kv_source is None:
         cache_group, offset = builder.cache_places[0]
         ahead = INT_MAX if kind.sees_whole_pictures else 0
@@ -131,8 +131,26 @@ cdef LayerCache place_cache(Builder builder, object kind) except *:
             ahead = kind.window - 1 if kind.window else INT_MAX
         else:
             del builder.cache_places[0]
-        cache[0] = LayerCache(cache_group, offset, kind.window or 0, ahead, builder.memory_length, INT_MAX)
+        cache[0] = LayerCache(cache_group, offset, kind.window or 0, ahead, builder.memory_length, INT_MAX,
+                              kind.score_cap or 0, NULL, NULL, 0)
+        if kind.buckets:
+            find_position_bias(cache, builder, kind.buckets)
+        if (kind.score_cap or kind.buckets) and builder.workspace.kv_pool.format == KV_INT8:
+            raise ValueError("attention that changes its scores needs keys that are floats")
     return cache[0]
+
+
+cdef void find_position_bias(LayerCache *cache, Builder builder, tuple buckets) except *:
+    """All the layers share one bias, which the first takes."""
+    cdef bint is_first = not builder.has_shared("position bias")
+    cdef const float **bias = <const float **>builder.shared("position bias", sizeof(float *))
+    if is_first:
+        bias[0] = builder.vector("position_bias")
+    cdef int *listed = <int *>builder.shared(buckets, len(buckets) * sizeof(int))
+    for offset, bucket in enumerate(buckets):
+        listed[<int>offset] = bucket
+    cache.bias, cache.reach = bias[0], len(buckets) // 2
+    cache.buckets = listed + cache.reach
 
 
 cdef const float *build_ones(Builder builder, int size) except NULL:

@@ -1,5 +1,5 @@
-"""The routes of embedders and rerankers."""
+"""The routes of embedders, rerankers and classifiers."""
 
-from cism_server.routes.retrieval import embeddings, rerank
+from cism_server.routes.retrieval import classify, embeddings, rerank
 
-routes = [*embeddings.routes, *rerank.routes]
+routes = [*embeddings.routes, *rerank.routes, *classify.routes]

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class PoolingRequest(msgspec.Struct, kw_only=True):
-    """The fields that both routes take."""
+    """The fields that all these routes take."""
 
     model: str | None = None
     truncate_prompt_tokens: int | None = None

@@ -1,0 +1,68 @@
+"""Published models, as llama.cpp converts and quantises them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench import peer
+from bench.divergence import kl_divergence
+from cism_core import Engine
+from cism_core.sources.gguf.header import read_header
+from cism_core.sources.gguf.tokenizer import text_files_of
+from cism_core.sources.text_files import read_model_text, text_files_in
+
+AWKWARD = [
+    " leading space,  two,   three\n\n\ttabs\r\nand I'LL've 1234567.890 or ٣٤٥",
+    "naïve cafe\u0301 Ünï 日本語のテキスト 한국어 العربية हिन्दी 👩‍👩‍👧 🇫🇷 \u200b\u00a0ﬁ",
+    "def f(x):\n        return x**2  # <|im_end|> <|endoftext|> [SEP] <s>\n\n\n",
+    "",
+]
+LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
+DECODERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m", "openai-community/gpt2"]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+VOCABULARIES = ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gemma-4", "starcoder", "bert-bge"]
+FORMATS = ["F16", "Q8_0", "Q4_K_M"]
+
+
+def run(model, precision):
+    with Engine.from_pretrained(model, precision, kv_cache_mb=128) as engine:
+        ids = [engine.encode(text) for text in AWKWARD]
+        if "MiniLM" in str(model):
+            return ids, engine.embed(
+                [" ".join(LICENCE.split()[start : start + 100]) for start in range(0, 1500, 100)]
+            )
+        return ids, engine.logits(engine.encode(" ".join(LICENCE.split()))[:384], all_positions=True)
+
+
+@pytest.mark.parametrize("model", [*DECODERS, MINILM])
+def test_a_file_has_its_originals_tokens_and_adds_little_to_its_own_error(model):
+    def error(outputs):
+        return (
+            float(np.mean(1 - (exact * outputs).sum(axis=1)))
+            if model == MINILM
+            else kl_divergence(exact, outputs)
+        )
+
+    ids, exact = run(model, "fp32")
+    ours = error(run(model, "int8")[1])
+    for name in FORMATS:
+        path = peer.gguf(model, name)
+        own, (found_ids, found) = error(run(path, "fp32")[1]), run(path, "int8")
+        print(
+            f"{model} {name}: the file {own:.5f}, at int8 {error(found):.5f}, the original at int8 {ours:.5f}"
+        )
+        assert found_ids == ids
+        assert error(found) <= 1.25 * (own + ours)
+        assert name != "F16" or own < 1e-4
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_other_tokenizers_give_the_ids_that_llama_cpp_recorded_from_their_originals(name, tmp_path):
+    path = peer.SOURCE / f"models/ggml-vocab-{name}.gguf"
+    for filename, text in text_files_of(read_header([path]).fields).items():
+        (tmp_path / filename).write_text(text)
+    tokenizer = read_model_text(text_files_in(tmp_path), 1 << 20, {}).tokenizer
+    texts = Path(f"{path}.inp").read_text().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert len(texts) > 40 and [list(tokenizer.encode(text)) for text in texts] == expected
