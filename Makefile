@@ -18,8 +18,8 @@ serve: $(VENV)/.built
 test: $(VENV)/.extra-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-clients: $(VENV)/.built $(CLIENTS)/.installed
-	CISM=$(BIN)/cism $(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
+test-clients: $(VENV)/.built $(CLIENTS)/.installed $(VENV)/node/node_modules
+	CISM=$(abspath $(BIN))/cism NODE_CLIENTS=$(abspath $(VENV))/node $(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
 
 # transformers needs the older line of tokenizers, so the text tests run again on that.
 test-transformers: $(VENV)/.built $(TRANSFORMERS)/.installed
@@ -148,6 +148,9 @@ $(CLIENTS)/.installed: $(VENV)/.built
 	$(call list-extra,test-clients) > $@.txt
 	$(CLIENTS)/bin/pip install --quiet --requirement $@.txt
 	mv $@.txt $@
+
+$(VENV)/node/node_modules: tests/clients/node/package.json
+	mkdir -p $(@D) && cp $< $(@D) && cd $(@D) && npm install --no-audit --no-fund && touch node_modules
 
 # CISM's requirements and transformers, resolved together. CISM itself is read from here, as it was built.
 $(TRANSFORMERS)/.installed: pyproject.toml | $(VENV)/.built

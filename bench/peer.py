@@ -120,10 +120,10 @@ def download(model: str) -> Path:
     return Path(snapshot_download(model, revision=commit, allow_patterns=wanted))
 
 
-def convert(model: str, target: Path) -> None:
-    """Writes the model in the peer's BF16."""
+def convert(model: str, target: Path, outtype: str = "bf16") -> None:
+    """Writes the model in the peer's BF16, or F16."""
     folder = download(model)
-    options = ["--outtype", "bf16"]
+    options = ["--outtype", outtype]
     if json.loads((folder / "config.json").read_text())["model_type"].startswith("qwen3_5"):
         options.append("--no-mtp")  # neither server drafts with that layer here
     execute(PYTHON, SOURCE / "convert_hf_to_gguf.py", folder, *options, "--outfile", target)
@@ -139,8 +139,8 @@ def gguf(model: str, format: str, calibration: str | None = None) -> Path:
     MODELS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=MODELS) as scratch:
         whole, partial = Path(scratch, "whole.gguf"), Path(scratch, "partial.gguf")
-        convert(model, whole)
-        if format == "BF16":
+        convert(model, whole, "f16" if format == "F16" else "bf16")
+        if format in ("BF16", "F16"):
             return whole.rename(path)
         options: list[str | Path] = []
         if calibration:

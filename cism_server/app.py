@@ -19,7 +19,7 @@ from cism_server.http.keys import SERVICE, SETTINGS
 from cism_server.log import log
 from cism_server.models.load_spec import loaded_with
 from cism_server.requests.service import Service
-from cism_server.routes import admin, infill, openai, retrieval, status, tokens
+from cism_server.routes import admin, infill, ollama, openai, retrieval, status, tokens
 from cism_server.routes.anthropic import messages
 from cism_server.settings import QUEUE_SIZE, SERVE_OPTIONS, ServerKeywords, Settings, check_options, fields_of
 
@@ -32,6 +32,7 @@ _ROUTES = [
     retrieval.routes,
     messages.routes,
     infill.routes,
+    ollama.routes,
     openai.routes,  # last, since /v1/models/{id} matches any name
 ]
 

@@ -7,7 +7,20 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from cism_core import CismError
-from cism_server.commands import bench, chat, cluster, info, listing, prepare, remove, serve
+from cism_server.commands import (
+    bench,
+    chat,
+    cluster,
+    create,
+    info,
+    listing,
+    prepare,
+    remove,
+    run_batch,
+    running,
+    serve,
+    show,
+)
 from cism_server.commands.flags import MODEL_HELP, REAL_LOAD_OPTIONS, add_flags, read_flags
 from cism_server.settings import SERVE_OPTIONS, DeclaredOption, declared_options
 from cism_server.version import package_version
@@ -68,6 +81,31 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     command.add_argument("--output", metavar="FOLDER", help="write a folder that is served with no download")
+
+    command = add(
+        "create", create.run, REAL_LOAD_OPTIONS, "name a model with its own system prompt and defaults"
+    )
+    command.add_argument("name", metavar="NAME", help="what requests will call it")
+    command.add_argument("--from", dest="base", metavar="MODEL", help=MODEL_HELP)
+    command.add_argument(
+        "-f", "--file", metavar="MODELFILE", help="Ollama's Modelfile (default: ./Modelfile)"
+    )
+    command.add_argument("--system", metavar="TEXT", help="system prompt")
+    command.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="a default, such as temperature=0.2"
+    )
+
+    command = add("show", show.run, {}, "show what a model is, and what its name adds")
+    command.add_argument("model", metavar="MODEL", help="as `cism list` names it")
+
+    add("ps", running.run_ps, running.OPTIONS, "list the models that a running server has loaded")
+    command = add("stop", running.run_stop, running.OPTIONS, "unload a model from a running server")
+    command.add_argument("model", metavar="MODEL", help="as `cism ps` names it")
+
+    command = add("run-batch", run_batch.run, run_batch.OPTIONS, "answer a file of requests, with no server")
+    command.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    command.add_argument("-i", "--input", metavar="FILE", required=True, help="in OpenAI's batch format")
+    command.add_argument("-o", "--output", metavar="FILE", required=True, help="continued, if it exists")
 
     command = add("list", listing.run, {}, "list the prepared models")
     command.add_argument("--json", action="store_true", help="print a JSON list")

@@ -132,6 +132,12 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         return TensorSpec("per_layer_table", shape, "table") if self.per_layer_size else None
 
     @property
+    def parameters(self) -> int:
+        """How many numbers its weights hold."""
+        specs = self.tensors().values()
+        return sum(math.prod(spec.shape) for spec in specs if not (self.tied_head and spec.role == "head"))
+
+    @property
     def is_encoder(self) -> bool:
         """Whether its attention looks both ways."""
         return isinstance(self.layers[0].mixer, TwoWayAttention)

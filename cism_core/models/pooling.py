@@ -122,7 +122,7 @@ def apply_stage(stage: PoolingStage, vector: Vector) -> Vector:
         return (vector / np.float32(max(length, 1e-12))).astype(np.float32)
     if isinstance(stage, Softmax):
         weights = list(map(math.exp, (vector - vector.max()).tolist()))
-        return (np.array(weights) / math.fsum(weights)).astype(np.float32)
+        return np.array(np.divide(weights, math.fsum(weights)), np.float32)
     result: Vector
     if isinstance(stage, LayerNorm):
         centred = vector - np.float32(math.fsum(vector.tolist()) / len(vector))

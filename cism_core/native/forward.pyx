@@ -133,7 +133,9 @@ cdef void forward(void *context, Worker *worker) noexcept nogil:
     cdef const Network *net = piece.network
     cdef const Workspace *workspace = &net.workspace
     cdef Feed feed
-    cdef Frame frame = Frame(worker, workspace, piece.tokens, piece.count, True, omp_get_wtime(), &feed, WHOLE)
+    cdef Frame frame = Frame(
+        worker, workspace, piece.tokens, piece.count, True, omp_get_wtime(), &feed, WHOLE
+    )
     cdef Place place = Place(piece, net, &frame, NULL, NULL, NULL, NULL, NULL)
     cdef int index, rows
 

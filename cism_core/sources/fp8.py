@@ -67,8 +67,8 @@ def widen_fp8(stored: dict[str, StoredTensor], config: dict[str, Any]) -> dict[s
             -(-size // max(each, 1)) for size, each in zip(tensor.shape, block, strict=True)
         ):
             raise ModelError(f"{scales.name} has shape {scales.shape}, which does not fit {tensor.shape}")
-        fields = msgspec.structs.asdict(tensor) | {"dtype": "F32"}
+        place = tensor.name, tensor.path, "F32", tensor.shape, tensor.offset
         found[name] = _Fp8Matrix(
-            **fields, scales=msgspec.structs.replace(scales, shape=grid), block=(block[0], block[1])
+            *place, scales=msgspec.structs.replace(scales, shape=grid), block=(block[0], block[1])
         )
     return found

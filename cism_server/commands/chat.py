@@ -16,6 +16,7 @@ import msgspec
 from cism_core import ContextLengthError, Engine, PictureError, SamplingParams, SettingError
 from cism_core.api.options import Option
 from cism_core.engine.request import Request
+from cism_core.store.presets import Preset, find_preset
 from cism_server.commands.flags import REAL_LOAD_OPTIONS, serve_options
 from cism_server.commands.progress import load_showing_progress
 from cism_server.models.load_spec import LoadSpec
@@ -54,7 +55,9 @@ OPTIONS = (
 def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     """Holds a conversation; or answers once, if there is a prompt or piped input."""
     options = ChatOptions(**fields_of(ChatOptions, values))
-    params = SamplingParams(temperature=options.temperature, max_tokens=options.max_tokens, seed=options.seed)
+    preset = find_preset(arguments.model) or Preset(name=arguments.model, base=arguments.model)
+    given = {name: value for name, value in fields_of(ChatOptions, values).items() if name != "system"}
+    params = SamplingParams(**preset.sampling | given)
     pictures = [Path(name).expanduser() for name in arguments.image]
     for picture in pictures:
         if not picture.exists():
@@ -64,8 +67,8 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     if not (question or pictures or sys.stdin.isatty()):
         raise SettingError("There is nothing to answer: give a PROMPT, or some standard input.")
 
-    engine = load_showing_progress(LoadSpec.of(arguments.model, Settings.of(values)))
-    opening = [{"role": "system", "content": options.system}] if options.system else []
+    engine = load_showing_progress(LoadSpec.of(preset.base, Settings.of(values)))
+    opening = preset.opened([{"role": "system", "content": options.system}] if options.system else [])
     if question or not sys.stdin.isatty():
         _show_reply(engine, engine.prepare_chat([*opening, _message(question, pictures)], params))
     else:

@@ -9,7 +9,7 @@ from typing import Any
 from cism_core import LoadOptions
 from cism_server.settings import SERVE_OPTIONS, DeclaredOption, check_options, declared_options
 
-MODEL_HELP = "a Hugging Face id, such as ibm-granite/granite-4.0-350m, or a local folder"
+MODEL_HELP = "a Hugging Face id, such as ibm-granite/granite-4.0-350m, a local folder, or a GGUF file"
 LOAD_OPTIONS = declared_options(LoadOptions())
 REAL_LOAD_OPTIONS = {
     keyword: option for keyword, option in LOAD_OPTIONS.items() if keyword != "random_weights"

@@ -8,6 +8,7 @@ import msgspec
 
 from cism_core import PreparedModel, list_prepared
 from cism_core.api.options import EngineInfo
+from cism_core.store.presets import list_presets
 
 _MB = 2**20
 _METRICS = {"kl": "KL", "cosine": "1 - cosine", "score": "score"}
@@ -34,6 +35,8 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
             print(
                 f"{name:{widths[0]}}  {precision:{widths[1]}}  {sizes}  {error:{widths[4]}}  {notes}".rstrip()
             )
+        for preset in list_presets():
+            print(f"{preset.name:{widths[0]}}  from {preset.base}")
         if any(model.download_bytes for model in models):
             print(
                 "\nDOWNLOAD is what `hf cache rm model/ID` would free. A model runs without it, unless noted."

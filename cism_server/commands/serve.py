@@ -23,6 +23,7 @@ from cism_core import SettingError
 from cism_core.api.options import Capability
 from cism_core.host.heap import use_one_heap
 from cism_core.sources.hub import split_address
+from cism_core.store.presets import find_preset
 from cism_server.app import build_app, served_names
 from cism_server.commands.listing import divergence_text
 from cism_server.commands.progress import shown_progress
@@ -41,6 +42,7 @@ _EXIT_SECONDS = 1
 _EXAMPLES: dict[Capability, tuple[str, dict[str, object]]] = {
     "embedding": ("/v1/embeddings", {"input": "Once upon a time"}),
     "rerank": ("/v1/rerank", {"query": "a pet", "documents": ["a red car", "a small dog"]}),
+    "classification": ("/v1/classify", {"input": "What a fine day"}),
     "completion": ("/v1/completions", {"prompt": "Once upon a time", "max_tokens": 32}),
 }
 
@@ -48,6 +50,9 @@ _EXAMPLES: dict[Capability, tuple[str, dict[str, object]]] = {
 def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     """Serves until a signal comes."""
     models = arguments.models or [name for name in os.environ.get("CISM_MODEL", "").split(",") if name]
+    bases = [preset.base for preset in map(find_preset, models) if preset]
+    models = [name for name in models if not find_preset(name)]
+    models += [base for base in dict.fromkeys(bases) if base not in models]
     if not models:
         values["on_demand"] = True
         for name in {"served_name", "revision", "draft_model"} & values.keys():

@@ -15,7 +15,7 @@ from cism_core.text.json_input import parse_json
 from cism_server.errors import ApiError
 from cism_server.http.admission import QUOTA
 from cism_server.http.keys import SETTINGS
-from cism_server.requests.lanes import MEDIUM_BYTES
+from cism_server.requests.lanes import MEDIUM_BYTES, Quota
 
 T = TypeVar("T")
 
@@ -46,9 +46,9 @@ async def read_body(request: web.Request, shape: type[T], *, pictures: bool = Fa
     return await quota.run(lambda: parse_json(bytes(data) or b"{}", shape))
 
 
-def check_text_size(request: web.Request, picture_bytes: int) -> None:
+def check_text_size(quota: Quota, picture_bytes: int) -> None:
     """Refuses a body that is large for another reason than its pictures."""
-    if request[QUOTA].body_bytes - picture_bytes * _ESCAPED > MAX_BODY_BYTES:
+    if quota.body_bytes - picture_bytes * _ESCAPED > MAX_BODY_BYTES:
         raise _too_large(pictures=True)
 
 

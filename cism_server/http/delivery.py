@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cism_server.http.dialects import is_anthropic
+from cism_server.http.dialects import is_anthropic, is_ollama_path
 from cism_server.http.keys import SETTINGS
 
 _STREAM_HEADERS = {
@@ -23,13 +23,19 @@ _LINE_BREAKS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\
 _encode = msgspec.json.Encoder().encode
 
 
-def event(data: object, name: str | None = None) -> bytes:
-    """A server-sent event that holds `data` as JSON."""
+def json_line(data: object) -> bytes:
+    """`data` as one line of JSON, with its newline."""
     line = _encode(data)
     if not line.isascii():
         for raw, escaped in _LINE_BREAKS:
             line = line.replace(raw, escaped)
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), line) if name else b"data: %b\n\n" % line
+    return line + b"\n"
+
+
+def event(data: object, name: str | None = None) -> bytes:
+    """A server-sent event that holds `data` as JSON."""
+    line = json_line(data)
+    return b"event: %b\ndata: %b\n" % (name.encode(), line) if name else b"data: %b\n" % line
 
 
 @web.middleware
@@ -79,6 +85,9 @@ class EventStream:
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._ping = event({"type": "ping"}, "ping") if is_anthropic(request) else b": keep-alive\n\n"
+        if is_ollama_path(request.path):  # it has lines of JSON, which may start with spaces
+            self.response.content_type, self._ping = "application/x-ndjson", b" "
         self.heartbeat: Callable[[], bytes] = bytes  # gives an event to send in place of a comment, if any
         self._request = request
         self._loop = asyncio.get_running_loop()
@@ -116,9 +125,8 @@ class EventStream:
             await _in_time(self._request, self.response.write(data))
 
     async def _keep_alive(self, interval: float) -> None:
-        ping = event({"type": "ping"}, "ping") if is_anthropic(self._request) else b": keep-alive\n\n"
         with suppress(ConnectionError):
             while interval:
                 await asyncio.sleep(max(0, self._last_sent + interval - self._loop.time()))
                 if self._loop.time() >= self._last_sent + interval:
-                    await self.send(self.heartbeat() or ping)
+                    await self.send(self.heartbeat() or self._ping)

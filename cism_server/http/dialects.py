@@ -1,4 +1,4 @@
-"""Tells Anthropic's clients from OpenAI's, whose shapes are the default for errors, pings and models."""
+"""Tells Anthropic's and Ollama's clients from OpenAI's, whose shapes are the default."""
 
 from aiohttp import web
 
@@ -15,6 +15,11 @@ def is_anthropic(request: web.Request) -> bool:
     """Whether a request expects Anthropic's shapes. Those clients always send their version."""
     lists_models = request.method == "GET" and _is_under(request.path, _MODELS)
     return is_anthropic_path(request.path) or (lists_models and "anthropic-version" in request.headers)
+
+
+def is_ollama_path(path: str) -> bool:
+    """Whether a path is Ollama's."""
+    return _is_under(path, "/api")
 
 
 def id_headers(request: web.Request, job_id: str) -> dict[str, str]:

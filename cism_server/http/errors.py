@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from cism_server.errors import ApiError, as_api_error
 from cism_server.http.body import json_response
-from cism_server.http.dialects import is_anthropic
+from cism_server.http.dialects import is_anthropic, is_ollama_path
 from cism_server.http.keys import SERVICE
 from cism_server.log import get_logger
 
@@ -22,6 +22,7 @@ _STATUS = {
     "unsupported": 400,
     "unsupported_schema": 400,
     "context_length_exceeded": 400,
+    "previous_response_not_found": 400,
     "invalid_api_key": 401,
     "forbidden": 403,
     "remote_code_disabled": 403,
@@ -70,13 +71,31 @@ class ErrorDetail(msgspec.Struct):
 
 
 class ErrorReply(msgspec.Struct):
-    """The body of every error for other clients than Anthropic's."""
+    """The body of every error for OpenAI's clients."""
 
     error: ErrorDetail
 
 
 class AnthropicErrorReply(ErrorReply, tag="error"):
     """The body of every error for Anthropic's clients."""
+
+
+class OllamaErrorReply(msgspec.Struct):
+    """The body of every error for Ollama's clients."""
+
+    error: str
+
+
+def status_of(error: ApiError) -> int:
+    """The HTTP status that goes with its code."""
+    return _STATUS[error.code]
+
+
+def ollama_error_reply(error: ApiError) -> OllamaErrorReply:
+    """The body that tells one of Ollama's clients of `error`."""
+    message = str(error)[:_MAX_MESSAGE]
+    # Clients look for these words.
+    return OllamaErrorReply(f"model not found: {message}" if error.code == "model_not_found" else message)
 
 
 def error_reply(error: ApiError) -> ErrorReply:
@@ -96,7 +115,8 @@ def anthropic_error_reply(error: ApiError) -> AnthropicErrorReply:
 
 def error_response(request: web.Request, error: ApiError) -> web.Response:
     """The response that tells a request's client of `error`. Its code decides the status."""
-    reply = anthropic_error_reply(error) if is_anthropic(request) else error_reply(error)
+    reply: object = anthropic_error_reply(error) if is_anthropic(request) else error_reply(error)
+    reply = ollama_error_reply(error) if is_ollama_path(request.path) else reply
     status = _STATUS[error.code]
     return json_response(reply, status, _HEADERS.get(status))
 

@@ -116,7 +116,7 @@ def _origin_allowed(request: web.Request) -> bool:
 
 def _preflight(request: web.Request) -> web.Response:
     headers = {
-        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST",
+        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST, DELETE",
         hdrs.ACCESS_CONTROL_ALLOW_HEADERS: request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, ""),
         hdrs.ACCESS_CONTROL_MAX_AGE: "600",
     }

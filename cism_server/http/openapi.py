@@ -12,8 +12,8 @@ import msgspec
 from aiohttp import web
 
 from cism_server.http.body import json_response
-from cism_server.http.dialects import is_anthropic_path
-from cism_server.http.errors import AnthropicErrorReply, ErrorReply
+from cism_server.http.dialects import is_anthropic_path, is_ollama_path
+from cism_server.http.errors import AnthropicErrorReply, ErrorReply, OllamaErrorReply
 from cism_server.http.guards import KEY_HEADER, PUBLIC, H, public
 from cism_server.version import package_version
 
@@ -47,12 +47,12 @@ def describe(
 async def openapi(request: web.Request) -> web.Response:
     """This description of the API."""
     used = [kind for shapes in _shapes.values() for kind in shapes[:3] if kind is not None]
-    kinds = [ErrorReply, AnthropicErrorReply, *used]
+    kinds = [ErrorReply, AnthropicErrorReply, OllamaErrorReply, *used]
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(kinds, schemas, strict=True))
     paths: dict[str, dict[str, Any]] = {}
     for route in request.app.router.routes():
-        if route.resource is not None and route.method in ("GET", "POST") and route.handler.__doc__:
+        if route.resource is not None and route.method in ("GET", "POST", "DELETE") and route.handler.__doc__:
             path = route.resource.canonical
             paths.setdefault(path, {})[route.method.lower()] = _operation(path, route.handler, schema_of)
     return json_response(
@@ -77,7 +77,8 @@ def _operation(path: str, handler: object, schema_of: dict[object, dict[str, Any
         return {media: {"schema": schema_of[kind]} for media, kind in kinds.items() if kind is not None}
 
     shapes = _shapes.get(handler, _Shapes())
-    error = AnthropicErrorReply if is_anthropic_path(path) else ErrorReply
+    error: type = AnthropicErrorReply if is_anthropic_path(path) else ErrorReply
+    error = OllamaErrorReply if is_ollama_path(path) else error
     operation = {
         "summary": (inspect.getdoc(handler) or "").partition("\n")[0],
         "security": [] if handler in PUBLIC else [{"key": []}, {"header_key": []}],

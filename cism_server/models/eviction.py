@@ -1,6 +1,7 @@
 """Decides when the models that were loaded on demand leave: to make room, or because nobody uses them."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable
 
@@ -51,21 +52,21 @@ class Evictor:
         raise AbortedError(f"Nobody waits for {spec.name} any more.")
 
     async def unload_idle(self, seconds: float) -> None:
-        """Unloads each model that has been idle for so long, until it is cancelled. 0 is never."""
-        while seconds:
-            await asyncio.sleep(self._unload_overdue(seconds))
+        """Unloads each model that has been idle for so long, or for its `keep_alive`. 0 is never."""
+        while True:
+            delay = self._unload_overdue(seconds)
+            await self._registry.released.wait(delay if delay < math.inf else None)
 
     def _unload_overdue(self, seconds: float) -> float:
         """Unloads the models that have been idle too long. Returns the time until another may be due."""
-        delay = max(seconds, _LEAST_DELAY_SECONDS)
+        delay = max(seconds or math.inf, _LEAST_DELAY_SECONDS)
         for model in self._on_demand():
-            if not model.open_requests:
-                left = model.last_used + seconds - time.monotonic()
-                if left > 0:
-                    delay = min(delay, left)
-                else:
-                    log.info("Unloading %s, which has been idle for %g s", model.name, seconds)
-                    self._registry.evict(model)
+            if (left := model.seconds_left(seconds)) > 0 or model.open_requests:
+                delay = min(delay, max(left, _LEAST_DELAY_SECONDS))
+            else:
+                idle = seconds if model.keep_alive is None else model.keep_alive
+                log.info("Unloading %s, which has been idle for %g s", model.name, idle)
+                self._registry.evict(model)
         return delay
 
     def _plan(self, spec: LoadSpec, footprint: Footprint, on_demand: bool) -> tuple[Reservation, int]:

@@ -7,15 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
-from cism_core import CismError
-from cism_core.api.options import Capability, EngineInfo
+from cism_core import CismError, Engine
+from cism_core.api.options import Capability
 from cism_core.engine.parts import capabilities_of
 from cism_core.files import file_stamp
 from cism_core.host.heap import return_memory
+from cism_core.runtime.memory import Sizes
 from cism_core.sources.folder import is_model_folder
 from cism_core.sources.gguf.names import first_files
 from cism_core.store.entry import Entry, entry_for
@@ -47,6 +49,18 @@ class Details:
     capabilities: tuple[Capability, ...] | None = None  # until its tokenizer has been read
     divergence: float | None = None  # until it has been packed
     divergence_metric: str | None = None
+    parameters: int = 0
+    weight_bytes: int = 0
+    context_length: int = 0
+    hidden_size: int = 0
+
+    @classmethod
+    def of_engine(cls, engine: Engine) -> Self:
+        """Those of a model that is loaded."""
+        info, model = engine.info, engine.model.architecture
+        measured = info.divergence, info.divergence_metric
+        sizes = model.parameters, info.weight_bytes, info.context_length, model.hidden_size
+        return cls(info.architecture, info.precision, info.capabilities, *measured, *sizes)
 
 
 class Library:
@@ -105,11 +119,9 @@ class Library:
                     await asyncio.shield(self._capabilities_task)
         return self._details
 
-    def note_loaded(self, listing: Listing, info: EngineInfo) -> None:
+    def note_loaded(self, listing: Listing, engine: Engine) -> None:
         """Remembers what a model has turned out to be."""
-        self._details[listing] = Details(
-            info.architecture, info.precision, info.capabilities, info.divergence, info.divergence_metric
-        )
+        self._details[listing] = Details.of_engine(engine)
 
     def close(self) -> None:
         """Stops reading."""
@@ -155,7 +167,7 @@ class Library:
         version = entry.origin.digest
         if not entry.from_hub and not entry.named:
             files = [path for path in Path(entry.source or source).glob("*") if path.suffix in _DESCRIBING]
-            version = str([file_stamp(path) for path in sorted(files) or [entry.source or source]])
+            version = str([file_stamp(path) for path in sorted(files) or [Path(entry.source or source)]])
         return Listing(spec.among_others(entry.precision), version, entry.created)
 
     def _folders(self) -> Iterator[tuple[str, str]]:
@@ -177,8 +189,14 @@ def _outline(listings: Iterable[Listing]) -> dict[Listing, Details]:
     found = {}
     for listing in listings:
         with suppress(CismError):
-            opened = listing.spec.plan().model
-            found[listing] = details = Details(opened.checkpoint.architecture.model_type, opened.precision)
+            plan = listing.spec.plan()
+            opened, model = plan.model, plan.model.checkpoint.architecture
+            found[listing] = details = Details(model.model_type, opened.precision)
+            details.parameters, details.hidden_size = model.parameters, model.hidden_size
+            details.weight_bytes = Sizes.of(
+                model, opened.precision, rounded=opened.checkpoint.rounded
+            ).weight_bytes
+            details.context_length = min(plan.options.context_length or model.max_context, model.max_context)
             if measured := opened.manifest and opened.manifest.from_original:
                 details.divergence, details.divergence_metric = measured.divergence, measured.metric
     return found

@@ -141,7 +141,7 @@ class Loader:
         listing = await self._library.listing(name)
         engine, reservation = await self._load(listing.spec, load.report, is_wanted, on_demand=True)
         info = engine.info
-        self._library.note_loaded(listing, info)
+        self._library.note_loaded(listing, engine)
         log.info("Loaded %s at %s on demand, in %.1f s", name, info.precision, time.monotonic() - start)
         for notice in info.notices:
             log.warning("%s: %s", name, notice)

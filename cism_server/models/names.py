@@ -9,6 +9,8 @@ from cism_server.errors import ApiError
 def full_name(name: str, known: Collection[str]) -> str | None:
     """The one known name that `name` means, if any."""
     fitting = matching_names(name, known)
+    if not fitting:  # as Ollama's clients spell it
+        fitting = matching_names(name.removesuffix(":latest").removeprefix("hf.co/"), known)
     if len(fitting) > 1:
         message = f"{name} may mean {' or '.join(fitting)}. Say which."
         raise ApiError("model_not_found", message, "model", name)

@@ -1,6 +1,7 @@
 """The loaded models, by the names that clients use."""
 
 import asyncio
+import math
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from functools import partial
 from cism_core import Engine
 from cism_core.api.options import Capability
 from cism_core.host.heap import return_memory
+from cism_server.changes import Changes
 from cism_server.errors import ApiError
 from cism_server.log import log
 from cism_server.models.budget import MemoryBudget, Reservation
@@ -35,6 +37,7 @@ class ServedModel:
     created: int = field(default_factory=lambda: int(time.time()))
     last_used: float = field(default_factory=time.monotonic)
     open_requests: int = 0
+    keep_alive: float | None = None  # Ollama's, in place of --idle-unload
     keep_warm: float = 0.0
     locked_bytes: int = 0
     _warming: asyncio.Task[None] | None = None
@@ -42,6 +45,12 @@ class ServedModel:
     def can_do(self, purpose: Capability) -> bool:
         """Whether that is one of its capabilities."""
         return purpose in self.engine.info.capabilities
+
+    def seconds_left(self, idle_unload: float) -> float:
+        """Until it is unloaded, if no request comes."""
+        seconds = (idle_unload or math.inf) if self.keep_alive is None else self.keep_alive
+        idle = 0 if self.open_requests else time.monotonic() - self.last_used
+        return seconds - idle if self.on_demand else math.inf
 
     def hold(self) -> None:
         """Counts an open request, which keeps the engine from being closed."""
@@ -111,6 +120,7 @@ class Registry:
 
     def __init__(self, settings: Settings, runner: Runner, budget: MemoryBudget) -> None:
         self.models: dict[str, ServedModel] = {}
+        self.released = Changes()  # a request has let go of its model
         self._settings = settings
         self._runner = runner
         self._budget = budget
@@ -136,6 +146,7 @@ class Registry:
         finally:
             if handle.done():
                 handle.result().release()
+                self.released.notify()
             else:
                 del self._handles[handle]
                 self._runner.changes.notify()

@@ -45,9 +45,12 @@ class Job:
     """Does one admitted request's work, in the lanes and on the engine. Its methods belong to the loop."""
 
     model: ServedModel  # set before the job is given to its route
+    model_name: str  # for its reply: the model's, or that of the preset which was asked for
 
     def __init__(self, prefix: str, runner: Runner, quota: Quota, caller: str) -> None:
         self.id = prefix + secrets.token_hex(12)
+        self.admitted = time.monotonic()
+        self.load_seconds = 0.0  # that it waited for its model
         self.caller = caller  # stands for its API key
         self.warnings: set[str] = set()  # those that its client was given
         self.cancel = threading.Event()  # set once nobody waits for the job: slow work must then stop
@@ -80,6 +83,7 @@ class Job:
             raise ApiError("queue_timeout", message) from None
         finally:
             loaded.cancel()
+            self.load_seconds = time.monotonic() - self.admitted
 
     async def reserve_sequences(self, count: int) -> None:
         """Waits until its model has room for that many more sequences. Call it before preparing them."""

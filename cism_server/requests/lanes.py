@@ -126,6 +126,11 @@ class Quota:
         if self.size > TINY_BYTES:
             await self.take(self.lanes.lane(self.size).parsed, self.size)
 
+    async def enlarge(self, size: int) -> None:
+        """Waits for room for more that is to be parsed as part of the body."""
+        self._grow(self.size + size)
+        await self.take(self.lanes.lane(self.size).parsed, size)
+
     async def take_sequences(self, model: str, count: int) -> None:
         """Waits until a model has room for the sequences that preparing the request will make."""
         self._grow(count * SEQUENCE_BYTES)

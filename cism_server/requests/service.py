@@ -1,11 +1,15 @@
 """What the routes share: the models, the runner, admission, and whether the server is ready."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 from cism_core import Priority
 from cism_core.api.options import Capability
+from cism_core.store.index import entries
+from cism_core.store.presets import Preset, find_preset, list_presets
 from cism_server.changes import Changes
 from cism_server.errors import ApiError
 from cism_server.log import log
@@ -18,6 +22,7 @@ from cism_server.models.names import full_name
 from cism_server.models.registry import Registry, default_model
 from cism_server.requests.calculator import CALCULATOR
 from cism_server.requests.job import Job, LongWait
+from cism_server.requests.kept_responses import KeptResponses
 from cism_server.requests.lanes import Lanes, Quota
 from cism_server.requests.metrics import Metrics
 from cism_server.runner import Runner
@@ -33,7 +38,7 @@ _SERVER_TOOLS = {CALCULATOR.name: CALCULATOR}
 class Service:
     """Owns the models and the threads, and decides which requests get to use them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, request_log_level: int = logging.INFO) -> None:
         self.settings = settings
         self.server_tools = [_SERVER_TOOLS[name] for name in settings.server_tools]
         self.lanes = Lanes()
@@ -45,10 +50,12 @@ class Service:
         self._evictor = Evictor(self.budget, self.registry, self.changes)
         self.loader = Loader(self.budget, self.registry, self._evictor, self.library, self.changes)
         self.jobs: set[Job] = set()
+        self.kept_responses: dict[str, KeptResponses] = defaultdict(KeptResponses)  # by caller
         self.metrics = Metrics(self.registry, self.budget, self.jobs.__len__)
         self.started = asyncio.Event()  # set once the first models are in
         self._places = [0] * len(Priority)  # the jobs at each priority, which count those at it or above
         self._draining = False
+        self._request_log_level = request_log_level
 
     @property
     def ready(self) -> bool:
@@ -65,12 +72,32 @@ class Service:
         models, loads = self.registry.models, self.loader.loads
         if name and (name in models or name in loads):
             return name
+        if preset := find_preset(name):
+            name = self._served_as(preset.base)
         if not self.settings.on_demand:
             return self.registry.get(name, purpose).name
         # What happens to be loaded on demand must not decide what a request without a name gets.
         if not name and (staying := {key: model for key, model in models.items() if not model.on_demand}):
             return default_model(staying, purpose).name
         return await self.library.find(name, [*models, *loads], purpose)
+
+    def preset(self, name: str | None) -> Preset | None:
+        """What a name adds to its base's requests, if `cism create` made it and no loaded model has it."""
+        return None if name in self.registry.models else find_preset(name)
+
+    def presets_of(self, names: Collection[str]) -> list[tuple[Preset, str]]:
+        """The presets whose base is among these models, each with the name of that."""
+        bases = [(preset, self._served_as(preset.base)) for preset in list_presets()]
+        return [(preset, base) for preset, base in bases if base in names and preset.name not in names]
+
+    def _served_as(self, stored: str) -> str:
+        """The name under which a model of the store is loaded, which may be a path or --served-name."""
+        models = self.registry.models
+        if stored in models:
+            return stored
+        entry = next((entry for entry in entries().values() if entry.name == stored), None)
+        sources = (entry.source, str(entry.folder))[entry.named :] if entry else ()
+        return next((name for name, model in models.items() if model.engine.source in sources), stored)
 
     async def find_spec(self, name: str | None, purpose: Capability | None = None) -> LoadSpec:
         """What the operator means by `name`: a loaded model as it is now, or else one to load."""
@@ -113,6 +140,7 @@ class Service:
                         asyncio.create_task(self.loader.wait_for(name, handle)), long_wait
                     )
                 job.model = handle.result()
+                job.model_name = preset.name if (preset := self.preset(model_name)) else name
                 yield job
         finally:
             self.jobs.remove(job)
@@ -127,12 +155,12 @@ class Service:
         """Steps the models for as long as the block lasts."""
         task = asyncio.create_task(self.runner.run())
         unloading = asyncio.create_task(self._evictor.unload_idle(self.settings.idle_unload))
-        logging = asyncio.create_task(self._log_progress())
+        ticking = asyncio.create_task(self._tick())
         try:
             yield
         finally:
             unloading.cancel()
-            logging.cancel()
+            ticking.cancel()
             self.library.close()
             await self.loader.close()
             for model in self.registry.models.values():
@@ -155,11 +183,14 @@ class Service:
             job.fail(_shutting_down())
         await self.changes.wait_for(lambda: not self.jobs, _FAREWELL_SECONDS)
 
-    async def _log_progress(self) -> None:
+    async def _tick(self) -> None:
+        """Logs how far long prompts have been read, and forgets the responses that have expired."""
         while True:
             # By their ids: a job would keep its model in memory after an unload.
             begun = {job.id for job in self.jobs if job.requests and job.requests[0].timeline.scheduled}
             await asyncio.sleep(PROGRESS_SECONDS)
+            for kept in self.kept_responses.values():
+                kept.expire()
             for line in [_progress(job) for job in self.jobs if job.id in begun]:
                 if line:
                     log.info("%s", line)
@@ -171,7 +202,8 @@ class Service:
             self.metrics.observe(job.model.name, request, reason)
         self.metrics.note_warnings(job.model.name, job.warnings.copy())  # a lane may still be writing
         usage, timings = job.usage, job.timings
-        log.info(
+        log.log(
+            self._request_log_level,
             "%s model=%s finish=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d "
             "queue_ms=%.0f prefill_ms=%.0f decode_ms=%.0f tokens_per_second=%.1f preemptions=%d",
             *(job.id, job.model.name, ",".join(sorted(set(reasons)))),

@@ -1,5 +1,6 @@
 """The request fields that every generation endpoint takes, and their way into `SamplingParams`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 import msgspec
@@ -109,6 +110,11 @@ class GenerationRequest(StructureFields, kw_only=True):
         }
         with self.translation().naming_fields():
             return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+
+    def take_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Sets those of these fields of `SamplingParams` that the client has not, under any name."""
+        for name in defaults.keys() - self._given().keys():
+            setattr(self, name, defaults[name])
 
     def translation(self, *warnings: str) -> Translation:
         """The warnings and field names that the client is told, with a route's own `warnings`."""

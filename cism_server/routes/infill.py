@@ -119,7 +119,7 @@ class InfillWriter(ReplyWriter[InfillRequest]):
             content=text_of(delta.pieces, Content),
             tokens=delta.token_ids if self.body.return_tokens else [],
             stop=True,
-            model=reply.job.model.name,
+            model=reply.job.model_name,
             stop_type="limit" if choice.finish_reason == "length" else "word" if word else "eos",
             stopping_word=word,
             truncated=bool(choice.request.truncated_tokens),

@@ -19,9 +19,11 @@ from cism_server.http.keys import SERVICE, SETTINGS
 from cism_server.requests.choice import Delta
 from cism_server.requests.inputs import Conversation, ReplyInput
 from cism_server.requests.job import Job, LongWait
+from cism_server.requests.lanes import Quota
 from cism_server.requests.pictures import admit_pictures, picture_bytes
 from cism_server.requests.reply import Reply
 from cism_server.requests.server_tools import declared_tools
+from cism_server.requests.service import Service
 from cism_server.routes.fields import GenerationRequest
 
 B = TypeVar("B", bound=GenerationRequest)
@@ -79,45 +81,64 @@ class ReplyWriter(ABC, Generic[B]):
 
 
 async def read_source(request: web.Request, shape: type[B]) -> tuple[B, ReplyInput]:
-    """Reads a body and translates it, off the event loop if it is large."""
+    """Reads a body and translates it."""
     body = await read_body(request, shape, pictures=shape.takes_pictures)
-    source = await request[QUOTA].run(body.source)
+    return body, await translate(request.app[SERVICE], request[QUOTA], body)
+
+
+async def translate(service: Service, quota: Quota, body: GenerationRequest) -> ReplyInput:
+    """What a body asks for, with what its model's name adds. A large one is read off the event loop."""
+    if preset := service.preset(body.model):
+        body.take_defaults(preset.sampling)
+    source = await quota.run(body.source)
     if isinstance(source, Conversation):
-        check_text_size(request, picture_bytes(source.messages))
-    return body, source
+        check_text_size(quota, picture_bytes(source.messages))
+        if preset:
+            return msgspec.structs.replace(source, messages=preset.opened(source.messages))
+    return source
 
 
-async def ready_pictures(request: web.Request, job: Job, source: ReplyInput) -> None:
+async def ready_pictures(service: Service, job: Job, source: ReplyInput) -> None:
     """Does what must come between admitting a conversation that has pictures and preparing it."""
     if isinstance(source, Conversation):
-        await admit_pictures(job, source.messages, request.app[SETTINGS].allow_media_host)
+        await admit_pictures(job, source.messages, service.settings.allow_media_host)
+
+
+async def start_reply(
+    service: Service, job: Job, body: B, source: ReplyInput, writer_type: type[ReplyWriter[B]]
+) -> ReplyWriter[B]:
+    """Prepares an admitted request, and gives it to the engine."""
+
+    def prepare() -> tuple[ReplyWriter[B], int]:
+        writer = writer_type(body, Reply(job, source, declared_tools(service.server_tools, source)))
+        return writer, writer.echoed_bytes()
+
+    await ready_pictures(service, job, source)
+    await job.reserve_sequences(source.sequences)
+    writer, echoed_bytes = await job.prepare(prepare, compiles=source.compiles)
+    await writer.reply.start(kept=not body.stream or writer.closes_with_whole, echoed_bytes=echoed_bytes)
+    return writer
 
 
 async def send_reply(
     request: web.Request, shape: type[B], writer_type: type[ReplyWriter[B]]
 ) -> web.StreamResponse:
-    """Reads a request, admits it, generates its reply, and sends that.
+    """Reads a request, and answers it."""
+    return await answer(request, await read_body(request, shape, pictures=shape.takes_pictures), writer_type)
+
+
+async def answer(request: web.Request, body: B, writer_type: type[ReplyWriter[B]]) -> web.StreamResponse:
+    """Admits a request, generates its reply, and sends that.
 
     Every refusal comes before the headers, unless a stream has had to be kept alive while its model loaded.
     """
-    body, source = await read_source(request, shape)
+    service = request.app[SERVICE]
+    source = await translate(service, request[QUOTA], body)
     admitted = partial(admit, request, body.model, writer_type.id_prefix, source.purpose)
-
-    def prepare(job: Job) -> tuple[ReplyWriter[B], int]:
-        reply = Reply(job, source, declared_tools(request.app[SERVICE].server_tools, source))
-        writer = writer_type(body, reply)
-        return writer, writer.echoed_bytes()
-
-    async def start(job: Job) -> ReplyWriter[B]:
-        await ready_pictures(request, job, source)
-        await job.reserve_sequences(source.sequences)
-        writer, echoed_bytes = await job.prepare(partial(prepare, job), compiles=source.compiles)
-        await writer.reply.start(kept=not body.stream or writer.closes_with_whole, echoed_bytes=echoed_bytes)
-        return writer
-
+    start = partial(start_reply, service, body=body, source=source, writer_type=writer_type)
     if not body.stream:
         async with admitted() as job:
-            return json_response(await _whole(await start(job)), headers=id_headers(request, job.id))
+            return json_response(await whole_reply(await start(job)), headers=id_headers(request, job.id))
 
     with EventStream(request) as stream:
         patience = request.app[SETTINGS].sse_keepalive
@@ -138,7 +159,8 @@ async def send_reply(
         return stream.response
 
 
-async def _whole(writer: ReplyWriter[B]) -> bytes:
+async def whole_reply(writer: ReplyWriter[B]) -> bytes:
+    """The JSON of a reply that has been started, once it has ended."""
     job = writer.reply.job
     async for delta in writer.reply.deltas():
         writer.note(delta)

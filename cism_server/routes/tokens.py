@@ -115,7 +115,7 @@ async def tokenize(request: web.Request) -> web.Response:
     body = await read_body(request, TokenizeRequest, pictures=True)
     refuse_fields(body)
     messages = await request[QUOTA].run(lambda: plain_messages(body.messages or []))
-    check_text_size(request, picture_bytes(messages))
+    check_text_size(request[QUOTA], picture_bytes(messages))
     async with admit(request, body.model, "tokenize-", None if body.messages is None else "chat") as job:
         await admit_pictures(job, messages, request.app[SETTINGS].allow_media_host)
         return json_response(await job.prepare(lambda: msgspec.json.encode(_tokenize(job, body, messages))))

@@ -90,7 +90,7 @@ class Requests:
         value = self._value(dice, self._bodies[path], 0)
         if isinstance(value, dict):
             value = value | _SOUND_BODIES.get(path, {}) if dice.random() < 0.6 else value
-            value["model"] = _MODELS[path.count("embeddings") + 2 * path.count("rerank")]
+            value["model"] = _MODELS[path.count("embed") + 2 * path.count("rerank")]
             if (
                 path.endswith("tokenize") or dice.random() < 0.05
             ):  # any model can tokenize, so it must be named

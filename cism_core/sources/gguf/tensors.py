@@ -90,7 +90,8 @@ class _Restored(msgspec.Struct, frozen=True):
         if self.axis:
             return self.source.read(start, stop).take(self.order, axis=1)
         rows = self.order[start:stop]
-        values = self.source.read(int(rows.min()), int(rows.max()) + 1)[rows - rows.min()]
+        first = int(rows.min())
+        values: NDArray[np.float32] = self.source.read(first, int(rows.max()) + 1)[rows - first]
         if not self.is_rate:
             return values
         if (values >= 0).any():

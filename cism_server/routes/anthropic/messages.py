@@ -5,6 +5,7 @@ from aiohttp import web
 
 from cism_server.http.admission import admit
 from cism_server.http.body import json_response
+from cism_server.http.keys import SERVICE
 from cism_server.http.openapi import describe
 from cism_server.requests.inputs import Conversation
 from cism_server.routes.anthropic.output import AnthropicMessage, MessageWriter
@@ -34,6 +35,6 @@ async def count_tokens(request: web.Request) -> web.Response:
     body, conversation = await read_source(request, MessagesRequest)
     assert isinstance(conversation, Conversation)
     async with admit(request, body.model, "count-", conversation.purpose) as job:
-        await ready_pictures(request, job, conversation)
+        await ready_pictures(request.app[SERVICE], job, conversation)
         count = await job.prepare(lambda: len(conversation.prompt_ids(job.engine, job.cancel)))
     return json_response(TokenCount(count))

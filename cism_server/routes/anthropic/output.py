@@ -172,7 +172,7 @@ class MessageWriter(ReplyWriter[MessagesRequest]):
         reply = self.reply
         return AnthropicMessage(
             id=reply.job.id,
-            model=reply.job.model.name,
+            model=reply.job.model_name,
             usage=self._usage(),
             system_fingerprint=reply.fingerprint,
         )

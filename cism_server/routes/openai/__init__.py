@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from cism_server.routes.openai import chat, completions, models, responses
+from cism_server.routes.openai import chat, completions, models, response_store, responses
 
-_VERSIONED = [*chat.routes, *completions.routes, *responses.routes, *models.routes]
+_VERSIONED = [*chat.routes, *completions.routes, *responses.routes, *response_store.routes, *models.routes]
 
 routes = [
     web.route(route.method, prefix + route.path.removeprefix("/v1"), route.handler, **route.kwargs)

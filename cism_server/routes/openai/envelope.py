@@ -155,7 +155,7 @@ class EnvelopeWriter(ReplyWriter[B]):
 
     def _wrap(self, kind: type[Envelope[Any]], choices: Sequence[object]) -> Envelope[Any]:
         reply = self.reply
-        return kind(reply.job.id, reply.created, reply.job.model.name, reply.fingerprint, choices)
+        return kind(reply.job.id, reply.created, reply.job.model_name, reply.fingerprint, choices)
 
     def _conclude(self, envelope: Envelope[Any]) -> Envelope[Any]:
         envelope.timings = self.reply.job.timings

@@ -45,6 +45,7 @@ class ModelCard(msgspec.Struct, tag_field="object", tag="model"):
     keep_warm: float | UnsetType = UNSET
     draft_model: str | UnsetType | None = UNSET
     capabilities: list[Capability] | UnsetType = UNSET
+    parent: str | UnsetType = UNSET  # the base of a name that `cism create` made
 
 
 class ModelList(msgspec.Struct, tag_field="object", tag="list"):
@@ -60,6 +61,10 @@ async def model_cards(service: Service) -> dict[str, ModelCard]:
     cards = {name: _loaded_card(model) for name, model in models.items()}
     for name, listing in listings.items():
         cards.setdefault(name, _listed_card(listing, details.get(listing)))
+    for preset, base in service.presets_of(cards):
+        cards[preset.name] = msgspec.structs.replace(
+            cards[base], id=preset.name, created=preset.created, parent=base
+        )
     return cards
 
 

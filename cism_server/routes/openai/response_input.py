@@ -8,8 +8,9 @@ from msgspec import UNSET
 
 from cism_core.api.warnings import RequestWarning
 from cism_core.text.messages import content_text, is_picture, pending_question
-from cism_server.errors import ApiError, unsupported
+from cism_server.errors import ApiError
 from cism_server.requests.inputs import Conversation
+from cism_server.requests.kept_responses import KeptResponses
 from cism_server.routes.fields import GenerationRequest, TopCount, read_field
 from cism_server.routes.foreign_fields import Refuse
 from cism_server.routes.openai.messages import (
@@ -41,7 +42,7 @@ _Truncation = Literal["auto", "disabled"]
 _ROLES = get_args(_ItemRole)
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
-_STATEFUL = Refuse(False, advice="It keeps no state: send the whole conversation in `input`.")
+_STATEFUL = Refuse(False, advice="Use `previous_response_id`, or send the whole conversation in `input`.")
 
 
 def _documented_as(shape: Any) -> msgspec.Meta:
@@ -50,7 +51,7 @@ def _documented_as(shape: Any) -> msgspec.Meta:
     return msgspec.Meta(extra_json_schema=schema)
 
 
-class InputItem(msgspec.Struct):
+class InputItem(msgspec.Struct, omit_defaults=True):
     """A message, a call, a call's output, earlier reasoning, more tools, or an item that is skipped.
 
     Each type of item gives its own shape to a field of any type, so those are checked where they are read.
@@ -70,6 +71,12 @@ class InputItem(msgspec.Struct):
     # Of a `configuration_update`.
     text: Any = None
     reasoning: Any = None
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether it stands for an item of an earlier response."""
+        is_bare = self.type is None and self.id is not None and self.role is None and self.content is None
+        return self.type == "item_reference" or is_bare
 
 
 class ItemHistory:
@@ -106,9 +113,6 @@ class ItemHistory:
             case InputItem(type="configuration_update"):  # the request reads its other settings
                 if item.tools:
                     self._warn("The `tools` of a `configuration_update` were skipped.")
-            case InputItem(type="item_reference") | InputItem(type=None, id=str(), role=None, content=None):
-                advice = "It stores nothing: set `store: false`, so that your client sends whole items."
-                raise unsupported("input items of type 'item_reference'", place, advice)
             case InputItem(role="assistant") if item.content is not None or item.type in ("message", None):
                 message = self._turn()
                 message.name = item.name or message.name
@@ -194,7 +198,8 @@ class ResponsesRequest(GenerationRequest, kw_only=True, dict=True):
     top_logprobs: TopCount | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    previous_response_id: Annotated[str | None, _STATEFUL] = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     conversation: Annotated[Any, _STATEFUL] = None
     prompt: Annotated[Any, _STATEFUL] = None
     background: Annotated[bool | None, _STATEFUL] = None
@@ -204,7 +209,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True, dict=True):
         """Copies this route's own fields into the shared ones of the same meaning."""
         if self.max_output_tokens is not None:
             self.max_completion_tokens = self.max_output_tokens
-        for index, item in enumerate(self._items):
+        for index, item in enumerate(self.items):
             if item.type == "configuration_update":  # it holds until a later one changes it
                 self.text = read_field(item.text, TextOptions | None, f"input[{index}].text") or self.text
                 effort = read_field(item.reasoning, ReasoningOptions | None, f"input[{index}].reasoning")
@@ -214,13 +219,19 @@ class ResponsesRequest(GenerationRequest, kw_only=True, dict=True):
                 form.type, SchemaDeclaration(form.schema, form.strict), form.schema
             )
 
+    @cached_property
+    def kept_in(self) -> KeptResponses | None:
+        """Where its response is to be kept. Its route sets this."""
+        return None
+
     @property
-    def _items(self) -> list[InputItem]:
+    def items(self) -> list[InputItem]:
+        """Its input."""
         return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     @cached_property
     def _history(self) -> ItemHistory:
-        return ItemHistory(self.instructions, self._items)
+        return ItemHistory(self.instructions, self.items)
 
     @cached_property
     def toolset(self) -> Toolset:

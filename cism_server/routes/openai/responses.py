@@ -1,4 +1,4 @@
-"""`/v1/responses`, stateless: a reply as output items, and as the typed events that build them."""
+"""`/v1/responses`: a reply as output items, and as the typed events that build them."""
 
 import secrets
 from typing import Any, Literal
@@ -9,22 +9,29 @@ from msgspec import UNSET, UnsetType
 
 from cism_core import Content, Reasoning
 from cism_core.api.outputs import Timings
+from cism_core.api.warnings import RequestWarning
 from cism_server.errors import ApiError
+from cism_server.http.body import read_body
 from cism_server.http.delivery import event
 from cism_server.http.errors import error_reply
 from cism_server.http.openapi import describe
 from cism_server.requests.choice import Call, CallPiece, Delta, Piece
+from cism_server.requests.kept_responses import MOST_BYTES_EACH, Kept
 from cism_server.requests.reply import Reply
 from cism_server.requests.server_tools import ServerCall
 from cism_server.routes.openai.envelope import CompletionDetails, Speculation, usage_of
 from cism_server.routes.openai.logprobs import ScoredToken, scored_tokens
 from cism_server.routes.openai.response_input import ResponsesRequest, TextFormat, TextOptions
+from cism_server.routes.openai.response_store import recall
 from cism_server.routes.openai.response_tools import InputReader
-from cism_server.routes.replies import DONE, ReplyWriter, send_reply
+from cism_server.routes.replies import DONE, ReplyWriter, answer
 
 routes = web.RouteTableDef()
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
+_NOT_KEPT = RequestWarning(
+    f"The response was not stored, since its conversation is over {MOST_BYTES_EACH >> 20} MiB.", "not_stored"
+)
 
 
 class OutputText(msgspec.Struct, tag="output_text"):
@@ -120,6 +127,7 @@ class Response(msgspec.Struct, tag_field="object", tag="response"):
     incomplete_details: dict[str, str] | None = None
     error: dict[str, str] | None = None
     store: bool = False
+    previous_response_id: str | None = None
     timings: Timings | UnsetType = UNSET
     cism_warnings: list[str] | UnsetType = UNSET
     cism_tool_calls: list[ServerCall] | UnsetType = UNSET
@@ -150,9 +158,12 @@ class ResponseWriter(ReplyWriter[ResponsesRequest]):
             tools=body.toolset.kept,
             id=reply.job.id,
             created_at=reply.created,
-            model=reply.job.model.name,
+            model=reply.job.model_name,
             system_fingerprint=reply.fingerprint,
+            store=body.store is not False,
+            previous_response_id=body.previous_response_id,
         )
+        self._inputs = tuple(map(msgspec.json.encode, body.items)) if self._response.store else ()
         self._texts: list[str] = []  # of the open item, which is the last
         self._scores: list[ScoredToken] = []  # of tokens whose text is still held back
         self._events: list[bytes] | None = None  # None unless streaming
@@ -288,7 +299,18 @@ class ResponseWriter(ReplyWriter[ResponsesRequest]):
         response.timings = reply.job.timings
         response.cism_warnings = reply.warnings or UNSET
         response.cism_tool_calls = reply.server_calls or UNSET
+        if response.store:
+            self._keep()
         self._emit(f"response.{status}", response=response)
+
+    def _keep(self) -> None:
+        response, encode = self._response, msgspec.json.encode
+        kept = Kept(encode(response), self._inputs, {item.id: encode(item) for item in response.output})
+        if self.body.kept_in and kept.size <= MOST_BYTES_EACH:
+            self.body.kept_in.put(response.id, kept)
+        else:
+            response.store = False
+            response.cism_warnings = [*self.reply.warnings, *self.reply.job.warn([_NOT_KEPT])]
 
     def _emit_about(self, kind: str, **fields: object) -> None:
         """An event about the open item."""
@@ -318,5 +340,7 @@ def _error_fields(error: ApiError) -> dict[str, object]:
 @routes.post("/v1/responses")
 @describe(ResponsesRequest, Response)
 async def responses(request: web.Request) -> web.StreamResponse:
-    """Answer a conversation, in the shape of the Responses API. Nothing is stored."""
-    return await send_reply(request, ResponsesRequest, ResponseWriter)
+    """Answer a conversation, in the shape of the Responses API."""
+    body = await read_body(request, ResponsesRequest, pictures=True)
+    await recall(request, body)
+    return await answer(request, body, ResponseWriter)

@@ -56,9 +56,13 @@ async def classify(request: web.Request) -> web.Response:
     body = await read_body(request, ClassifyRequest)
     refuse_fields(body)
     async with admit(request, body.model, "classify-", "classification") as job:
-        values = await pool(job, len(as_prompts(body.input)), lambda: _prepare(job, body))
-        reply = await job.write(lambda: msgspec.json.encode(_reply(job, values)), values.size * _NUMBER_BYTES)
-    return json_response(reply, headers={"X-Request-Id": job.id})
+        return json_response(await classified(job, body), headers={"X-Request-Id": job.id})
+
+
+async def classified(job: Job, body: ClassifyRequest) -> bytes:
+    """Runs an admitted request, and gives its reply."""
+    values = await pool(job, len(as_prompts(body.input)), lambda: _prepare(job, body))
+    return await job.write(lambda: msgspec.json.encode(_reply(job, values)), values.size * _NUMBER_BYTES)
 
 
 def _prepare(job: Job, body: ClassifyRequest) -> Pooled:

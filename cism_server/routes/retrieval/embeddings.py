@@ -82,12 +82,18 @@ async def embeddings(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, EmbeddingRequest)
     refuse_fields(body)
     async with admit(request, body.model, "embd-", "embedding") as job:
-        vectors = await pool(job, len(as_prompts(body.input)), lambda: _prepare(job, body))
-        reply = EmbeddingList(**envelope(job), data=[])
-    pieces, headers = _pieces(reply, vectors, body.encoding_format == "base64"), {"X-Request-Id": job.id}
-    if vectors.size > _NUMBERS_A_PIECE:
+        pieces, numbers = await embedded(job, body)
+    headers = {"X-Request-Id": job.id}
+    if numbers > _NUMBERS_A_PIECE:
         return await send_in_pieces(request, pieces, headers)
     return json_response(b"".join(pieces), headers=headers)
+
+
+async def embedded(job: Job, body: EmbeddingRequest) -> tuple[Iterator[bytes], int]:
+    """Runs an admitted request. Gives the pieces of its reply, and how many numbers they hold."""
+    vectors = await pool(job, len(as_prompts(body.input)), lambda: _prepare(job, body))
+    reply = EmbeddingList(**envelope(job), data=[])
+    return _pieces(reply, vectors, body.encoding_format == "base64"), vectors.size
 
 
 def _prepare(job: Job, body: EmbeddingRequest) -> Pooled:

@@ -94,7 +94,7 @@ def envelope(job: Job) -> dict[str, Any]:
     tokens = request.usage.prompt_tokens
     return {
         "id": job.id,
-        "model": job.model.name,
+        "model": job.model_name,
         "system_fingerprint": job.engine.info.fingerprint,
         "usage": PoolingUsage(tokens, tokens),
         "cism_warnings": job.warn(request.warnings) or UNSET,

@@ -117,15 +117,13 @@ async def test_text_format_is_enforced(client):
 @pytest.mark.parametrize(
     ("fields", "code", "named"),
     [
-        ({"previous_response_id": "resp_1"}, "unsupported", "previous_response_id"),
+        ({"previous_response_id": "resp_1"}, "previous_response_not_found", "resp_1"),
         ({"conversation": {"id": "c"}}, "unsupported", "conversation"),
         ({"background": True}, "unsupported", "background"),
         ({"truncation": "auto"}, "unsupported", "truncation"),
         ({"n": 2}, "unsupported", "`n`"),
-        ({"input": [{"id": "a"}]}, "unsupported", "`store: false`"),
         ({"prompt_logprobs": 0}, "unsupported", "prompt_logprobs"),
         ({"tool_choice": {"type": "file_search"}}, "unsupported", "file_search"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "unsupported", "item_reference"),
         ({"input": user([{"type": "input_image"}])}, "unsupported", "input_image"),
         ({"input": [{"type": "function_call_output"}]}, "invalid_parameter", "input[0]"),
     ],
