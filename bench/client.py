@@ -18,6 +18,19 @@ Json = dict[str, Any]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
+_BOUNDARY = b"next-part-7d1f09c3"
+
+
+def form(**fields: object) -> bytes:
+    """The body of a multipart form, for `Client.send`."""
+    parts = (
+        b'--%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+        % (_BOUNDARY, name.encode(), value if isinstance(value, bytes) else str(value).encode())
+        for name, value in fields.items()
+    )
+    return b"".join([*parts, b"--%b--\r\n" % _BOUNDARY])
+
+
 class BenchError(Exception):
     """A server did not do the work it was given, so there is no figure."""
 
@@ -80,6 +93,8 @@ class Client:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             payload = msgspec.json.encode(body) if isinstance(body, dict) else body
             headers = {"Content-Type": "application/json", "Connection": "close"}
+            if payload and payload.startswith(b"--" + _BOUNDARY):
+                headers["Content-Type"] = f"multipart/form-data; boundary={_BOUNDARY.decode()}"
             connection.request("GET" if body is None else "POST", path, payload, headers)
             sock = connection.sock
             with connection.getresponse() as response:
@@ -90,7 +105,7 @@ class Client:
             response.read()
             return response.status
 
-    def call(self, path: str, body: Json | None = None) -> Json:
+    def call(self, path: str, body: Json | bytes | None = None) -> Json:
         with self.send(path, body) as (response, _):
             require_success(response)
             return dict(json.load(response))

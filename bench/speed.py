@@ -20,6 +20,7 @@ from bench.multiply import multiply_rate
 from bench.pictures import PICTURE_CHECKS
 from bench.race import BASE, OPENVINO, OURS, Peer, Result, race
 from bench.servers import Server
+from bench.speech import SPEECH_CHECKS
 from bench.table import filled_table, table
 from bench.workloads import WORKLOADS, warm_up
 from cism_core import CismError, Engine
@@ -33,8 +34,9 @@ GROUPS = {
     "checks": list(CHECKS),
     "embed": list(EMBED_CHECKS),
     "pictures": list(PICTURE_CHECKS),
+    "speech": list(SPEECH_CHECKS),
 }
-MEDIA_CHECKS = PICTURE_CHECKS
+MEDIA_CHECKS = PICTURE_CHECKS | SPEECH_CHECKS
 MB = 2**20
 
 
@@ -317,7 +319,8 @@ def main() -> None:
         figures = MEDIA_CHECKS[name](
             options.kernel, options.threads, options.rounds, binary if racing else None
         )
-        report.runs.append(Run(pictures.MODEL, "int8", options.kernel, None, None, [], figures))
+        model = pictures.MODEL if name in PICTURE_CHECKS else "Whisper"
+        report.runs.append(Run(model, "int8", options.kernel, None, None, [], figures))
         print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(report).decode()))

@@ -2,6 +2,7 @@
 
 from cism_core.api.errors import (
     AbortedError,
+    AudioError,
     CismError,
     ContextLengthError,
     GenerationError,
@@ -40,6 +41,7 @@ from cism_core.text.replies import CallArguments, CallStart, Content, Reasoning,
 
 __all__ = [
     "AbortedError",
+    "AudioError",
     "CallArguments",
     "CallStart",
     "Choice",

@@ -20,6 +20,7 @@ from cism_server.commands import (
     running,
     serve,
     show,
+    transcribe,
 )
 from cism_server.commands.flags import MODEL_HELP, REAL_LOAD_OPTIONS, add_flags, read_flags
 from cism_server.settings import SERVE_OPTIONS, DeclaredOption, declared_options
@@ -123,6 +124,10 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--image", metavar="FILE", action="append", default=[], help="a picture to ask about"
     )
+
+    command = add("transcribe", transcribe.run, transcribe.OPTIONS, "write down what recordings say")
+    command.add_argument("model", metavar="MODEL", help="a Whisper model, such as openai/whisper-base")
+    command.add_argument("files", metavar="FILE", nargs="+", help="sound or video")
 
     command = add("bench", bench.run, bench.OPTIONS, "find a model's fastest settings on this machine")
     command.add_argument("model", metavar="MODEL", help=MODEL_HELP)

@@ -39,6 +39,10 @@ class PictureError(PromptError):
     """A picture is damaged, too large, or in a form that is not read."""
 
 
+class AudioError(PromptError):
+    """A recording is damaged, too long, or has no sound."""
+
+
 class ContextLengthError(RequestError):
     """A prompt does not fit in the context."""
 

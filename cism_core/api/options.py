@@ -21,7 +21,16 @@ MAX_THREADS = 256
 Precision = Literal["fp32", "int8", "int6", "hybrid-int4", "hybrid-fp4"]
 ActPrecision = Literal["int8", "fp32"]
 Capability = Literal[
-    "completion", "chat", "tools", "thinking", "infill", "vision", "embedding", "rerank", "classification"
+    "completion",
+    "chat",
+    "tools",
+    "thinking",
+    "infill",
+    "vision",
+    "embedding",
+    "rerank",
+    "classification",
+    "transcription",
 ]
 KvPrecision = Literal["fp16", "fp32", "int8"]
 ThreadCount = Annotated[int, Meta(ge=1, le=MAX_THREADS)]

@@ -33,6 +33,7 @@ from cism_core.api.params import (
     ToolChoice,
     params_from_arguments,
 )
+from cism_core.api.transcripts import TranscribeKeywords, Transcript
 from cism_core.cache.disk import FLUSH_SECONDS
 from cism_core.engine.core import Core
 from cism_core.engine.load_plan import LoadPlan, plan_load
@@ -49,6 +50,8 @@ from cism_core.engine.pooling import (
 from cism_core.engine.preparation import Prompt
 from cism_core.engine.request import Output, Request, join_outputs, mean_nll, take_all
 from cism_core.engine.step import Step
+from cism_core.engine.transcription import Transcription
+from cism_core.media.sound import Audio
 from cism_core.runtime.memory import Sizes, footprint_of
 from cism_core.speculation.draft_model import load_draft_model, open_draft_model
 from cism_core.store.loading import Keep, load_model
@@ -125,7 +128,7 @@ class Engine:
         fields: dict[str, Any] = {**msgspec.structs.asdict(self.options), **options}
         changed = EngineOptions(**fields)
         # Downloads and the disk come first, since the core's lock would stop every other caller.
-        if not changed.draft_model or not model.architecture.has_head:
+        if not changed.draft_model or not model.architecture.writes_text:
             draft = None
         elif not draft or draft.source != changed.draft_model:
             opened = open_draft_model(changed.draft_model, self.load_options, None)
@@ -310,6 +313,19 @@ class Engine:
         self._score([request])
         return probabilities
 
+    # Transcribing
+
+    def transcribe(
+        self, audio: Audio, language: str | None = None, **more: Unpack[TranscribeKeywords]
+    ) -> Transcript:
+        """What a recording says. It is a path, a file or its bytes, or float samples at 16 kHz."""
+        transcription = self.prepare_transcribe(audio, language, **more)
+        while not transcription.done:
+            transcription.advance()
+            if transcription.request:
+                self._score([transcription.request])
+        return transcription.transcript
+
     # Requests. Preparing one is the slow part, and raises `RequestError` for all that can be known ahead.
 
     def prepare(
@@ -409,6 +425,21 @@ class Engine:
         """A request for what `classify` gives, and the array that holds it once the request has ended."""
         return self._pooling("classification").embeddings(texts, None, None, cancel, **more)
 
+    def prepare_transcribe(
+        self,
+        audio: Audio,
+        language: str | None = None,
+        *,
+        cancel: threading.Event | None = None,
+        **more: Unpack[TranscribeKeywords],
+    ) -> Transcription:
+        """What gives the requests for `transcribe`, one after the other."""
+        transcriber = self._parts_for("transcription").transcriber
+        assert transcriber and self.model.tower
+        transcription = Transcription(transcriber, audio, language, cancel, **more)
+        self.model.tower.load()  # here, where it holds up no stream
+        return transcription
+
     def follow(
         self, requests: Sequence[Request], cancel: threading.Event | None = None
     ) -> Generator[Output, None, None]:
@@ -484,4 +515,4 @@ class Engine:
 
     def _score(self, requests: Sequence[Request]) -> None:
         if any(output.finish_reason == "abort" for output in self.follow(requests)):
-            raise CismError("The engine was closed before the scores were ready.")
+            raise CismError("The engine was closed before the results were ready.")

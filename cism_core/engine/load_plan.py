@@ -51,7 +51,7 @@ def plan_load(
 ) -> LoadPlan:
     """Opens a model and its draft model. It may download, but reads no weights. See `open_model`."""
     opened, draft = open_model(model, loading, progress, preferred=preferred), None
-    if options.draft_model and opened.checkpoint.architecture.has_head:
+    if options.draft_model and opened.checkpoint.architecture.writes_text:
         draft = open_draft_model(options.draft_model, loading, progress)
     return LoadPlan(opened, draft, loading, options)
 

@@ -13,6 +13,8 @@ from cism_core.cache.states import StateSize
 from cism_core.engine.pictures import vision_of
 from cism_core.engine.pooling import PoolPreparer
 from cism_core.engine.preparation import Preparer
+from cism_core.engine.transcription import Transcriber
+from cism_core.media.whisper import Hearing
 from cism_core.runtime.fingerprint import fingerprint_of
 from cism_core.runtime.memory import cache_blocks, draft_blocks, whole_block_bytes
 from cism_core.runtime.model import Model
@@ -41,6 +43,7 @@ class Parts:
     template: ChatTemplate
     preparer: Preparer
     pool_preparer: PoolPreparer | None
+    transcriber: Transcriber | None
     draft: DraftModel | None
     cache: CacheManager
     scheduler: Scheduler
@@ -63,7 +66,10 @@ def build_parts(
         step_tokens = max(step_tokens, vision.most_tokens)
     cache = _new_cache(model, num_blocks, step_tokens)
     context_length = cache.longest_sequence(wanted)
-    drafter = None
+    drafter, hearing = None, checkpoint.tower and checkpoint.tower.modality
+    transcriber = Transcriber(checkpoint, hearing) if isinstance(hearing, Hearing) else None
+    if transcriber and context_length < wanted:
+        raise SettingError(f"The KV cache must hold {wanted:,} positions to transcribe: raise kv_cache_mb.")
     if draft:
         blocks = draft_blocks(draft.model, model, num_blocks, context_length)
         drafter = Drafter(draft, model, _new_cache(draft.model, blocks, STEP_TOKENS))
@@ -96,11 +102,13 @@ def build_parts(
                 sorted(text.sampling_defaults.items()),
             ),
             *(ascii((source, tool_source)), template.call_tokens, options.thinking_budget, pooler),
+            *([text.suppressed_ids, text.alignment_heads] if transcriber else []),
         ),
         notices=notices,
         template=template,
         preparer=Preparer(checkpoint, context_length),
         pool_preparer=PoolPreparer(checkpoint, pooler, context_length) if pooler else None,
+        transcriber=transcriber,
         draft=draft,
         cache=cache,
         scheduler=Scheduler(cache, options, _first_pacer(model, weights_read)),
@@ -110,7 +118,7 @@ def build_parts(
 
 def open_prompt_files(checkpoint: Checkpoint, model: Model, options: EngineOptions) -> BlockFiles | None:
     """The folder of the prompt cache on disk, if the model is to have one."""
-    if not options.prompt_cache_dir or model.architecture.is_encoder:
+    if not options.prompt_cache_dir or model.architecture.is_encoder or model.architecture.memory_length:
         return None
     folder = Path(options.prompt_cache_dir).expanduser().absolute()
     return BlockFiles(folder, int(options.prompt_cache_mb * _MB), model.fingerprint, checkpoint.source)
@@ -167,6 +175,8 @@ def _template(checkpoint: Checkpoint, given: str | None) -> ChatTemplate:
 
 
 def _capabilities(checkpoint: Checkpoint, template: ChatTemplate) -> tuple[Capability, ...]:
+    if checkpoint.architecture.memory_length:
+        return ("transcription",)
     generating: list[Capability] = ["completion", *template.capabilities]
     if infill_marks(checkpoint.text.tokenizer):
         generating.append("infill")
@@ -178,6 +188,8 @@ def _capabilities(checkpoint: Checkpoint, template: ChatTemplate) -> tuple[Capab
 
 def _wanted_context(checkpoint: Checkpoint, options: EngineOptions) -> int:
     longest = checkpoint.architecture.max_context
+    if checkpoint.architecture.memory_length:  # a window takes what it takes
+        return longest
     if checkpoint.pooler and not checkpoint.architecture.has_head:
         # A higher limit is no mistake: it may be meant for a chat model that is served beside this one.
         return min(options.context_length or longest, checkpoint.pooler.max_length)

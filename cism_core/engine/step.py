@@ -116,6 +116,7 @@ def _compute(turns: list[Turn], model: Model, proposer: Proposer) -> None:
                 slot.start, end, ask.readouts, turn.task.sampler, ask.draft, ask.second_text
             )
         )
+        chunks[-1].tap = ask.tap
         rows += end - slot.start
         readouts += len(ask.readouts)
     _run_model(model, asked, chunks)

@@ -134,8 +134,12 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def parameters(self) -> int:
         """How many numbers its weights hold."""
-        specs = self.tensors().values()
-        return sum(math.prod(spec.shape) for spec in specs if not (self.tied_head and spec.role == "head"))
+        return sum(math.prod(spec.shape) for spec in self.tensors().values())
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether it continues a text, as an embedder or a model that transcribes does not."""
+        return self.has_head and not self.memory_length
 
     @property
     def is_encoder(self) -> bool:

@@ -37,7 +37,8 @@ def pack_model(
     `quantise_activations` is the model's default, which its measurement is taken with.
     """
     packing, architecture = Packing(checkpoint, kernel, threads), checkpoint.architecture
-    if precision == "fp32" or checkpoint.random_weights:
+    # The sample texts say nothing of a model that needs sound, so that is only rotated, as a tower is.
+    if precision == "fp32" or checkpoint.random_weights or architecture.memory_length:
         weights = _filled(packing, plan_packing(architecture, precision), {}, partial(progress, "packing"))
     else:
         weights = _pack_measured(packing, precision, quantise_activations, progress)

@@ -129,7 +129,7 @@ def check_room_to_load(checkpoint: Checkpoint, precision: str, *, packs: bool) -
         architecture = checkpoint.architecture
         _, weight_bytes, token_bytes, _ = Sizes.of(architecture, precision, rounded=checkpoint.rounded)
         running = weight_bytes + _LEAST_TOKENS * token_bytes + architecture.state_bytes
-        if packs and precision != "fp32" and not checkpoint.random_weights:
+        if packs and precision != "fp32" and not (checkpoint.random_weights or architecture.memory_length):
             # The fp32 pass has ended before the packed weights take their memory.
             running = max(_reference_bytes(architecture), running + _measuring_bytes(architecture))
             if precision in NARROW_PRECISIONS:
@@ -170,6 +170,7 @@ def _measured_logits(architecture: Architecture) -> int:
 def footprint_of(served: Sizes, draft: Sizes | None, context_length: int | None) -> Footprint:
     """Estimates the memory of an engine with this served model and this draft model."""
     architecture = served.architecture
+    context_length = None if architecture.memory_length else context_length  # a window takes it all
     context_length = min(context_length or architecture.max_context, architecture.max_context)
     fixed = served.weight_bytes + _scratch_bytes(architecture) + architecture.vocab_size * _TOKENIZER_BYTES
     fixed += served.tower_bytes

@@ -51,7 +51,7 @@ class ModelSettings(NamedTuple):
 
 def choose_settings(checkpoint: Checkpoint, precision: Precision, options: LoadOptions) -> ModelSettings:
     """Checks the options against the model and the machine. Raises `SettingError`."""
-    if precision in NARROW_PRECISIONS and not checkpoint.architecture.has_head:
+    if precision in NARROW_PRECISIONS and not checkpoint.architecture.writes_text:
         raise SettingError(
             f"{checkpoint.model_id} cannot write the text that {precision} is calibrated on: choose "
             "int8 or fp32."
@@ -62,7 +62,9 @@ def choose_settings(checkpoint: Checkpoint, precision: Precision, options: LoadO
     return ModelSettings(
         precision,
         choose_activations(checkpoint, precision, options.act_precision),
-        options.kv_precision,
+        # Reading the sound's keys and values is much of each token's cost.
+        options.kv_precision
+        or ("int8" if checkpoint.architecture.memory_length and precision != "fp32" else None),
         _choose_kernel(options.kernel),
         machine.default_threads()[0] if options.threads is None else _checked_threads(options.threads),
     )

@@ -16,7 +16,7 @@ from cism_core.models.architecture import Architecture
 from cism_core.models.description import Description
 from cism_core.models.pooling import Pooler
 from cism_core.models.tensors import Tensors
-from cism_core.sources.text_files import ModelText, TextFiles, read_model_text
+from cism_core.sources.text_files import ModelText, TextFiles, read_model_text, with_speech_settings
 from cism_core.sources.tower import TowerSource
 
 RANDOM_NOTICE = "Its weights are random: speed and memory are real, and the text is noise."
@@ -83,7 +83,9 @@ def text_reader(model_id: str, files: TextFiles, description: Description) -> Ca
     def read() -> ModelText:
         with naming_failures(model_id):
             vocab_size = description.architecture.vocab_size
-            return read_model_text(files, vocab_size, description.family.thinking_sampling)
+            text = read_model_text(files, vocab_size, description.family.thinking_sampling)
+            hears = description.architecture.memory_length
+            return with_speech_settings(text, files, vocab_size) if hears else text
 
     return read
 

@@ -211,8 +211,11 @@ def _result_files(folder: Path, weights: bool) -> list[str]:
         names += [MODULES_FILE]
     if not _only_pools(folder):
         names += ["generation_config.json"]
+        model_type = read_json(folder / "config.json").get("model_type")
+        if model_type == "whisper":
+            names += [PREPROCESSOR_FILE]
         # GPT-2 is older than chat templates, and a cache that lacks one for it is usually whole.
-        if read_json(folder / "config.json").get("model_type") != "gpt2":
+        elif model_type != "gpt2":
             names += _template_files(folder)
     return names
 
@@ -220,7 +223,11 @@ def _result_files(folder: Path, weights: bool) -> list[str]:
 def _template_files(folder: Path) -> list[str]:
     """Where the template of a model that generates may be, if the cache has none."""
     config = read_json(folder / "config.json")
-    if _only_pools(folder) or read_chat_template(text_files_in(folder)):
+    if (
+        _only_pools(folder)
+        or config.get("model_type") == "whisper"
+        or read_chat_template(text_files_in(folder))
+    ):
         return []
     return ["chat_template.jinja", *(["chat_template.json"] if "text_config" in config else [])]
 

@@ -158,6 +158,8 @@ def _read_checkpoint(
     try:
         tower = read_tower(base, description.architecture, stored, place.folder if adapter else None)
     except ModelError as error:
+        if description.architecture.memory_length:
+            raise
         tower = None
         notices.append(f"It reads text, and cannot see: {error}.")
     on_hub = [each for each in (place, whole) if each.revision]

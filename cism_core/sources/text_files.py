@@ -33,6 +33,15 @@ class ModelText(msgspec.Struct, frozen=True, kw_only=True):
     bos_id: int | None
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # empty for a model that is decoded greedily
+    # Whisper's: the tokens that it must not write, and the layer and number of the heads that follow the
+    # sound.
+    suppressed_ids: tuple[int, ...] = ()
+    alignment_heads: tuple[tuple[int, int], ...] = ()
+
+
+class _Speech(msgspec.Struct):
+    suppress_tokens: tuple[int, ...] = ()
+    alignment_heads: tuple[tuple[int, int], ...] = ()
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -90,6 +99,20 @@ def read_model_text(files: TextFiles, vocab_size: int, thinking_sampling: Mappin
         bos_id=bos_id,
         eos_ids=eos_ids,
         sampling_defaults=_read_sampling_defaults(files, template, thinking_sampling),
+    )
+
+
+def with_speech_settings(text: ModelText, files: TextFiles, vocab_size: int) -> ModelText:
+    """Adds what a model that transcribes needs. Older tokenizers lack its timestamps, which count too."""
+    stated = _without_nulls(read_json(files["config.json"])) | _without_nulls(
+        read_json(files["generation_config.json"])
+    )
+    speech = convert(stated, _Speech, "generation_config.json")
+    return msgspec.structs.replace(
+        text,
+        token_count=vocab_size,
+        suppressed_ids=speech.suppress_tokens,
+        alignment_heads=speech.alignment_heads,
     )
 
 

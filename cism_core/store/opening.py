@@ -100,7 +100,7 @@ def open_model(
     if (
         not options.precision
         and opened.precision in NARROW_PRECISIONS
-        and not checkpoint.architecture.has_head
+        and not checkpoint.architecture.writes_text
     ):
         _log.warning(
             "%s runs at int8: %s is only for models that generate.", checkpoint.model_id, opened.precision

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from cism_core.api.chunks import Reading, Readout, Sampler
+from cism_core.api.chunks import Reading, Readout, Sampler, Tap
 from cism_core.api.errors import CismError
 from cism_core.api.outputs import FinishReason, TokenLogprob
 
@@ -16,7 +16,8 @@ class Ask(msgspec.Struct):
 
     readouts: Sequence[Readout]
     draft: Sequence[int] = ()  # tokens to check after the known ones
-    second_text: int | None = None  # as in `Chunk`
+    second_text: int | None = None  # as in `Chunk`, as is the next
+    tap: Tap | None = None
 
 
 class Report(msgspec.Struct):

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
             f"Its state takes {shape.state_bytes / _MB:.3g} MB of the cache for each sequence and snapshot."
         )
     print(f"{'precision':12}{'weights':>12}{'KV, 1,000 tokens':>19}{'KV, full context':>19}")
-    precisions = PRECISIONS if shape.has_head else ("fp32", "int8")
+    precisions = PRECISIONS if shape.writes_text else ("fp32", "int8")
     for precision in [checkpoint.prepared_precision] if checkpoint.prepared_precision else precisions:
         weights = Sizes.of(shape, precision, rounded=checkpoint.rounded).weight_bytes
         kv = "".join(

@@ -211,7 +211,9 @@ def _announce(settings: Settings, port: int, model: ServedModel | None) -> None:
     reachable = url("localhost" if settings.host in ("0.0.0.0", "::") else settings.host)
     key = ' -H "Authorization: Bearer $CISM_API_KEY"' if settings.api_key else ""
     request = f"/v1/models{key}"
-    if model is not None:
+    if model is not None and model.can_do("transcription"):
+        request = f"/v1/audio/transcriptions{key} -F {shlex.quote(f'model={model.name}')} -F file=@speech.mp3"
+    elif model is not None:
         route, fields = next(example for purpose, example in _EXAMPLES.items() if model.can_do(purpose))
         request = f"{route}{key} -d {shlex.quote(json.dumps({'model': model.name, **fields}))}"
     log.info("Serving on %s. Try:\n  curl %s%s", url(settings.host), reachable, request)

@@ -25,18 +25,24 @@ class _Shapes(NamedTuple):
     reply: object = None
     chunk: object = None
     status: int = 200
+    is_form: bool = False
 
 
 _shapes: dict[object, _Shapes] = {}
 
 
 def describe(
-    body: object = None, reply: object = None, *, chunk: object = None, status: int = 200
+    body: object = None,
+    reply: object = None,
+    *,
+    chunk: object = None,
+    status: int = 200,
+    is_form: bool = False,
 ) -> Callable[[H], H]:
     """Records the types of a handler's body, reply and streamed chunks. Its docstring is the summary."""
 
     def record(handler: H) -> H:
-        _shapes[handler] = _Shapes(body, reply, chunk, status)
+        _shapes[handler] = _Shapes(body, reply, chunk, status, is_form)
         return handler
 
     return record
@@ -92,5 +98,6 @@ def _operation(path: str, handler: object, schema_of: dict[object, dict[str, Any
         },
     }
     if shapes.body is not None:
-        operation["requestBody"] = {"required": True, "content": content(shapes.body)}
+        media = "multipart/form-data" if shapes.is_form else "application/json"
+        operation["requestBody"] = {"required": True, "content": {media: {"schema": schema_of[shapes.body]}}}
     return operation

@@ -90,19 +90,26 @@ class Job:
         await self.wait_for(self._quota.take_sequences(self.model.name, count))
 
     async def reserve_media(self, count: int, more_bytes: int = 0) -> None:
-        """Waits for room for that many pictures or recordings. `prepare` then uses their threads."""
+        """Waits for room for that many pictures. `prepare` then uses their threads."""
         self._has_media = self._quota.costly = True
         await self.wait_for(self._quota.take(self._quota.lanes.media, count * MEDIA_BYTES + more_bytes))
+
+    async def reserve_recording(self) -> None:
+        """Waits for its turn among the recordings. `prepare` then uses the threads that decode."""
+        self._has_media = self._quota.costly = True
+        await self.wait_for(self._quota.take(self._quota.lanes.recordings, 1))
 
     async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """Awaits work that is cancelled if the job fails."""
         return await self._result_of(asyncio.create_task(work))
 
-    async def prepare(self, work: Callable[[], T], *, compiles: bool = False) -> T:
+    async def prepare(self, work: Callable[[], T], *, compiles: bool = False, budgeted: bool = True) -> T:
         """Runs slow work on the request in its lane, within its budget. The work should heed `cancel`.
 
-        `compiles` says that it may compile a grammar.
+        `compiles` says that it may compile a grammar. Work that is not `budgeted` starts the budget afresh,
+        as each window of a long recording does.
         """
+        self._prepare_seconds *= budgeted
         lanes, priority = self._quota.lanes, self._quota.priority
         if self._has_media:
             started = lanes.start_decoding(work, priority)

@@ -25,7 +25,8 @@ SMALL_BYTES = 32 * 2**10
 MEDIUM_BYTES = 512 * 2**10
 MAX_REPLY_BYTES = 64 * 2**20
 SEQUENCE_BYTES = 2**10  # a sequence takes the time and memory of this much body, however short its text
-MEDIA_BYTES = 16 * 2**20  # what a resized picture, or a recording's window, holds along with its rows
+MEDIA_BYTES = 16 * 2**20  # what a resized picture holds along with its rows
+MOST_RECORDINGS = 16  # that are transcribed at once
 
 _MIB = 2**20
 _TRIM_DELAY_SECONDS = 0.5  # by then the request's objects are gone, and a burst is trimmed once
@@ -49,6 +50,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self.arriving_bytes = 0  # of the bodies that are being received
+        self.uploaded_bytes = 0  # of the files that wait on disk
         self._lanes = [
             Lane(grammar_threads=16, parsed=8 * _MIB, unparsed=64 * _MIB, echoes=0, sequences=512),
             Lane(grammar_threads=8, parsed=16 * _MIB, unparsed=64 * _MIB, echoes=16 * _MIB, sequences=1024),
@@ -61,6 +63,7 @@ class Lanes:
             ),
         ]
         self.media = Allowance(16 * MEDIA_BYTES)
+        self.recordings = Allowance(MOST_RECORDINGS)  # apart from pictures, since one may take an hour
         self._media_threads = [ThreadPoolExecutor(2, "cism-media") for _ in Priority]
         self._trim: asyncio.TimerHandle | None = None
 

@@ -70,7 +70,7 @@ def test_codex_finishes_a_turn_with_a_tool(tmp_path):
     events = run_isolated(
         tmp_path,
         *(PROGRAMS / "codex", "exec", "--json", "--skip-git-repo-check"),
-        "Use the exec_command tool to run this command: cat code.txt",
+        'Call exec_command with exactly these arguments, and no others: {"cmd": "cat code.txt"}',
     )
     items = [event["item"] for event in events if event["type"] == "item.completed"]
     assert any(item["type"] == "command_execution" for item in items)

@@ -9,19 +9,23 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench import servers
+from bench.voices import encoded
 from tests import tiny
 from tests.console.driving import KEY, enter_key
+from tests.reference.speech import samples
 from tests.tiny import pooling
 
 OFFLINE = ("background-networking", "component-update", "sync", "quic", "gpu")
 
 
 @pytest.fixture(scope="session")
-def browser():
+def browser(tmp_path_factory):
     chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert chromium, "Install Chromium, or name it with CHROMIUM=."
     with sync_playwright() as playwright:
         flags = ["--no-first-run", *(f"--disable-{feature}" for feature in OFFLINE)]
+        (heard := tmp_path_factory.mktemp("microphone") / "heard.wav").write_bytes(encoded(samples("en")))
+        flags += ["--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={heard}"]
         yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 

@@ -14,19 +14,39 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import servers
-from bench.client import CHAT, COMPLETIONS, BenchError, Json, events
+from bench.client import CHAT, COMPLETIONS, BenchError, Json, events, form
 from bench.servers import Server
 from bench.table import table
+from bench.voices import encoded
+from tests.reference.pooling import build_classifier
+from tests.reference.speech import samples
 from tests.stress import hostile
-from tests.tiny import infill, pooling, seeing
+from tests.tiny import hearing, infill, pooling, seeing
 
 CLIENTS = 3
 PATIENCE = 90  # seconds: a request that takes longer has hung
 # These would fetch other models, take this one away, or hold the machine for minutes.
 SKIPPED_ROUTES = ("/v1/models/", "/v1/bench/", "/v1/cache/")
 
-_MODELS = ("generator", "bert", "bert-reranker")  # as they are served
+_MODELS = ("generator", "bert", "bert-reranker", "classifier")  # as they are served
 _SEERS = ("idefics3", "qwen3.5-sees", "gemma4-two-way")
+_HEARER = "whisper"
+_CODECS = (
+    ("wav", "pcm_s16le"),
+    ("wav", "pcm_f32le"),
+    ("mp3", "libmp3lame"),
+    ("ipod", "aac"),
+    ("flac", "flac"),
+    ("ogg", "libopus"),
+    ("webm", "libopus"),
+)
+_FORM_FIELDS: dict[str, tuple[object, ...]] = {
+    "response_format": ("json", "text", "verbose_json", "verbose_json", "srt", "vtt"),
+    "timestamp_granularities[]": ("word", "segment"),
+    "stream": ("true", "false"),
+    "language": ("en", "en-GB", "auto"),
+    **dict.fromkeys(("prompt", "temperature", "seed", "priority"), ("0", "1")),
+}
 _PICTURE_MODES = {
     "JPEG": ("RGB", "L", "CMYK"),
     "PNG": ("RGBA", "P", "1", "LA"),
@@ -46,6 +66,10 @@ _SOUND_BODIES: dict[str, Json] = {
     "/infill": {"input_prefix": "Hello"},
     "/v1/tokenize": {"text": "Hello"},
     "/v1/embeddings": {"input": ["Hello", [7]], "add_special_tokens": False},
+    "/api/chat": {"messages": _HELLO, "max_tokens": 20},
+    "/api/generate": {"prompt": "Hello", "max_tokens": 20},
+    "/api/embed": {"input": "Hello"},
+    "/v1/classify": {"input": "Hello"},
     "/v1/rerank": {"query": "Hello", "documents": ["Hello", {"text": "there"}]},
 }
 _NUMBERS = (0, 1, 1, 2, 3, 16, -1, 0.5, 7.0, 300, 2**31, 2**63, 2**64, -(2**63) - 1, 1e308, 1e-320)
@@ -75,7 +99,8 @@ class Requests:
         self._bodies = {
             path: methods["post"]["requestBody"]["content"]["application/json"]["schema"]
             for path, methods in openapi["paths"].items()
-            if "requestBody" in methods.get("post", {}) and not path.startswith(SKIPPED_ROUTES)
+            if "application/json" in methods.get("post", {}).get("requestBody", {}).get("content", ())
+            and not path.startswith(SKIPPED_ROUTES)
         }
 
     def make(self, number: int) -> tuple[str, bytes]:
@@ -86,11 +111,15 @@ class Requests:
             return path, json.dumps(body | {"stream": dice.random() < 0.3}).encode()
         if dice.random() < 0.1:
             return CHAT, json.dumps(_chat_with_pictures(dice)).encode()
+        if dice.random() < 0.1:
+            return f"/v1/audio/{dice.choice(('transcriptions', 'translations'))}", _recording(dice)
         path = dice.choice(sorted(self._bodies))
         value = self._value(dice, self._bodies[path], 0)
         if isinstance(value, dict):
             value = value | _SOUND_BODIES.get(path, {}) if dice.random() < 0.6 else value
-            value["model"] = _MODELS[path.count("embed") + 2 * path.count("rerank")]
+            value["model"] = _MODELS[
+                path.count("embed") + 2 * path.count("rerank") + 3 * path.count("classify")
+            ]
             if (
                 path.endswith("tokenize") or dice.random() < 0.05
             ):  # any model can tokenize, so it must be named
@@ -134,6 +163,25 @@ def damaged(dice: random.Random, file: bytes) -> bytes:
     for _ in range(dice.choice((0, 1, 1, 4))):
         data[hostile.any_size(dice, len(data)) - 1] = dice.choice((0, 255, dice.randrange(256)))
     return bytes(data[: dice.randrange(len(data))] if dice.random() < 0.15 else data)
+
+
+def _recording(dice: random.Random) -> bytes:
+    sound = samples("en", dice.uniform(0.01, 10))  # type: ignore[no-untyped-call]
+    file = encoded(
+        sound, *dice.choice(_CODECS), dice.choice((8000, 16_000, 48_000)), dice.choice(("mono", "stereo"))
+    )
+    fields = {
+        name: dice.choice((*_TEXTS, *_NUMBERS) if dice.random() < 0.1 else values)
+        for name, values in _FORM_FIELDS.items()
+        if dice.random() < 0.3
+    }
+    fields |= (
+        {"response_format": "verbose_json", "stream": ""} if "timestamp_granularities[]" in fields else {}
+    )
+    body = form(
+        model=_HEARER, **{name: ascii(it).strip("'") for name, it in fields.items()}, file=damaged(dice, file)
+    )
+    return damaged(dice, body) if dice.random() < 0.1 else body
 
 
 def _chat_with_pictures(dice: random.Random) -> Json:
@@ -184,7 +232,9 @@ def fuzz(server: Server, seed: int, numbers: Iterator[int], seconds: float) -> l
                 outcomes[path, outcome_of(server, path, body)] += 1
             except BenchError as error:
                 replay = f'make fuzz SEED={seed} ARGS="--only {number}"'
-                faults.append(f"{error}\n  POST {path} {body[:500].decode()}\n  To replay: {replay}")
+                faults.append(
+                    f"{error}\n  POST {path} {body[:500].decode(errors='replace')}\n  To replay: {replay}"
+                )
         return outcomes
 
     with ThreadPoolExecutor(CLIENTS) as clients:
@@ -204,9 +254,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or str(infill.build("llama", Path(folder) / "tiny"))  # type: ignore[no-untyped-call]
         variables = {} if options.model else {"CISM_CACHE_DIR": folder}
-        others = [pooling.build(name, Path(folder) / name) for name in _MODELS[1:]]  # type: ignore[no-untyped-call]
+        others = [pooling.build(name, Path(folder) / name) for name in _MODELS[1:3]]  # type: ignore[no-untyped-call]
+        others += [build_classifier("one of three", Path(folder) / "classifier")]  # type: ignore[no-untyped-call]
+        others += [hearing.build(Path(folder) / _HEARER)]  # type: ignore[no-untyped-call]
         others += [seeing.build(name, Path(folder) / name) for name in _SEERS]
-        names = ",".join((*_MODELS, *_SEERS))
+        names = ",".join((*_MODELS, _HEARER, *_SEERS))
         with servers.cism(model, *others, "--served-name", names, "--threads", 1, **variables) as server:
             faults = fuzz(server, options.seed, numbers, options.duration) + server.stop()
     if faults:

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from bench import servers
-from bench.client import COMPLETIONS, Json
+from bench.client import COMPLETIONS, Json, form
 from bench.servers import Server
 from bench.table import cell, table
 from tests.stress.harm_cases import CASES, OTHER, Call, Case
@@ -84,12 +84,17 @@ def seconds_for(server: Server, path: str, body: Json | None = None) -> float:
 def addressed(call: Call) -> Call:
     """The call, for the first model if it generates and names none."""
     path, body = call
+    if "file" in body:
+        return path, {"model": OTHER} | body
     return path, {"model": OTHER if path in ("/v1/embeddings", "/v1/rerank") else MAIN} | body
 
 
 def measure(server: Server, case: Case, folder: Path) -> tuple[list[object], list[str]]:
     """A row of the table, and what went wrong. It ends the server, while the case runs a second time."""
-    calls = [(path, msgspec.json.encode(body)) for path, body in map(addressed, case.calls())]
+    calls = [
+        (path, form(**body) if "file" in body else msgspec.json.encode(body))
+        for path, body in map(addressed, case.calls())
+    ]
     one_token = COMPLETIONS, {"prompt": "Hello", "max_tokens": 1} | case.probe
     probes = [addressed(probe) for probe in (one_token, case.other_probe) if probe]
     for probe in probes:

@@ -4,17 +4,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from PIL import Image
 
 from bench.client import CHAT, COMPLETIONS, Json
 from bench.limits import BODY_LIMIT
+from bench.voices import Samples, encoded
 from tests import tiny
+from tests.reference.speech import samples
 from tests.stress import hostile
 from tests.stress.hostile import as_format, as_tools, chat
 from tests.tiny import seeing
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 SEER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HEARER = "openai/whisper-base"
 OTHER = "other"  # the name of a case's second model
 
 Call = tuple[str, Json]
@@ -110,6 +114,11 @@ def _embeddings(count: int, priority: str) -> Call:
     return "/v1/embeddings", {"input": [f"text {n}" for n in range(count)], "priority": priority}
 
 
+def _recording(sound: Samples, format: str, codec: str) -> Call:
+    fields = {"response_format": "verbose_json", "timestamp_granularities[]": "word"}
+    return "/v1/audio/transcriptions", fields | {"file": encoded(sound, format, codec)}
+
+
 def _pictures(count: int, width: int, height: int, kind: str) -> Call:
     """A small file that holds very many pixels."""
     url = seeing.data_url(seeing.file_of(Image.new("RGB", (width, height), "teal"), kind))  # type: ignore[no-untyped-call]
@@ -164,6 +173,18 @@ CASES = {
     ),
     "huge-pictures": Case(
         lambda: [_pictures(5, 8160, 6144, "JPEG")] * 8, patience=8, leaves=True, other=lambda _: SEER
+    ),
+    "recordings": Case(
+        lambda: [_recording(np.tile(samples("en"), 20), "wav", "pcm_s16le")] * 40,
+        patience=8,
+        leaves=True,
+        other=lambda _: HEARER,
+    ),  # type: ignore[no-untyped-call]
+    "hours-of-silence": Case(
+        lambda: [_recording(np.zeros(5 * 3600 * 16_000, np.float32), "flac", "flac")] * 8,
+        patience=8,
+        leaves=True,
+        other=lambda _: HEARER,
     ),
     "damaged-table": Case(
         lambda: [_completion(1, prompt=[5, 6], model=OTHER)] * 4,

@@ -13,6 +13,7 @@ from cism_core.models.families.lfm import LFM_FAMILIES
 from cism_core.models.families.ministral import MINISTRAL_FAMILIES
 from cism_core.models.families.qwen3_5 import QWEN3_5_FAMILIES
 from cism_core.models.families.seeing import SEEING_FAMILIES
+from cism_core.models.families.whisper import WHISPER_FAMILIES
 
 __all__ = ["ENCODER_FAMILIES", "FAMILIES", "Family", "find_family"]
 
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Family] = {
     **QWEN3_5_FAMILIES,
     **SEEING_FAMILIES,
     **ENCODER_FAMILIES,
+    **WHISPER_FAMILIES,
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 

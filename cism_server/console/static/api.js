@@ -37,10 +37,11 @@ const inPlainWords = (message) => (error) => {
 };
 
 async function send(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
+  const isForm = body instanceof FormData;
+  const headers = isForm ? {} : { "Content-Type": "application/json" };
   // A header holds bytes, and fetch refuses any character that is not one.
   if (key.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key.get()))}`;
-  const request = body && { method: "POST", body: JSON.stringify(body) };
+  const request = body && { method: "POST", body: isForm ? body : JSON.stringify(body) };
   const response = await fetch(path, { ...request, headers, signal }).catch(inPlainWords("The server cannot be reached."));
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);

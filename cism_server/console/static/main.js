@@ -8,13 +8,14 @@ import "./measure.js";
 import "./models.js";
 import "./playground.js";
 import "./retrieval.js";
+import "./speech.js";
 
 function showPage() {
   const pages = [...document.querySelectorAll("[data-page]")];
   const current = pages.find((page) => `#${page.id}` === location.hash) ?? pages[0];
   for (const page of pages) page.hidden = page !== current;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${current.id}`;
-  $("model").hidden = current.id === "retrieval"; // which has a choice for each kind of model
+  $("model").hidden = ["retrieval", "speech"].includes(current.id); // which choose their own models
   scrollTo(0, 0);
 }
 

@@ -2,9 +2,16 @@
 
 from aiohttp import web
 
-from cism_server.routes.openai import chat, completions, models, response_store, responses
+from cism_server.routes.openai import audio, chat, completions, models, response_store, responses
 
-_VERSIONED = [*chat.routes, *completions.routes, *responses.routes, *response_store.routes, *models.routes]
+_VERSIONED = [
+    *chat.routes,
+    *completions.routes,
+    *responses.routes,
+    *response_store.routes,
+    *audio.routes,
+    *models.routes,
+]
 
 routes = [
     web.route(route.method, prefix + route.path.removeprefix("/v1"), route.handler, **route.kwargs)

@@ -123,4 +123,4 @@ async def get_model(request: web.Request) -> web.Response:
 
 @routes.post("/v1/{feature:moderations|(audio|images)/[a-z]+}")
 async def _lacking(request: web.Request) -> web.Response:
-    raise unsupported(request.path, None, "It generates, embeds and reranks text.")
+    raise unsupported(request.path, None, "It generates, embeds, reranks, classifies and transcribes.")

@@ -152,6 +152,10 @@ async def test_a_name_finds_its_base_under_another_served_name(folder, serve):
 def test_an_adapter_becomes_the_base_if_from_names_its_own(folder, capsys):
     adapter = adapters.build("resized", folder / "lora")
     trained_on = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
-    assert create(folder, f"FROM ./base\nADAPTER {adapter}") == 1 and "was trained on" in capsys.readouterr().err
+    assert (
+        create(folder, f"FROM ./base\nADAPTER {adapter}") == 1 and "was trained on" in capsys.readouterr().err
+    )
     assert create(folder, f"FROM {adapter / trained_on}\nADAPTER {adapter}") == 0
-    assert [(model.name, model.source) for model in list_prepared()] == [(find_preset("pirate").base, str(adapter))]
+    assert [(model.name, model.source) for model in list_prepared()] == [
+        (find_preset("pirate").base, str(adapter))
+    ]
