@@ -27,6 +27,7 @@ Transcriber = Callable[..., Timed]
 
 _VENV = peer.HOME / "faster-whisper"
 _NEEDS = ("faster-whisper", "torch==2.13.0", "transformers")  # the last two only convert its models
+_PERSON = peer.SOURCE / "tools/mtmd/test-2.mp3"  # there once `make peer` has run
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -84,18 +85,23 @@ def speech_race(size: str, kernel: str, threads: int, rounds: int, llama: Path |
         _ours(server, clips[:1])
         theirs(clips[:1])
         one = [(_ours(server, [clip])[0], theirs([clip])[0]) for clip in clips[:rounds]]
-        eight = _ours(server, clips)[0], min(theirs(clips)[0], theirs(clips, parallel=True)[0])
+        apart = theirs(clips, parallel=True)[0] < theirs(clips)[0]
+        eight = [(_ours(server, clips)[0], theirs(clips, parallel=apart)[0]) for _ in range(rounds)]
         file = encoded(long.samples)
         own, other = _ours(server, [file]), theirs([file])
+        person = [_PERSON.read_bytes()] if _PERSON.exists() else []
+        heard = [words(side[1][0]) for side in (theirs(person), _ours(server, person))] if person else None
     races = {
         "a 30 s clip": (*map(statistics.median, zip(*one, strict=True)), 2),
-        "eight clips at once": (*eight, 2.5),
+        "eight clips at once": (*map(statistics.median, zip(*eight, strict=True)), 2.5),
         "ten minutes": (own[0], other[0], 2),
     }
     figures = []
     for name, (seconds, rival, target) in races.items():
         figures.append(Figure(f"whisper-{size}: {name}", seconds, "s"))
         figures.append(Figure("  faster than faster-whisper by", rival / seconds, "x", "at least", target))
+    if heard:
+        figures.append(Figure("words of a person that differ from faster-whisper's", error_rate(*heard), "%"))
     return figures + _error_figures("en", long.text, own[1][0], other[1][0])
 
 

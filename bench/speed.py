@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from bench import embed, openvino_peer, peer, pictures, servers
+from bench import batch, embed, openvino_peer, peer, pictures, servers
 from bench.base import Base, find_base
 from bench.checks import CHECKS, Figure, Subject
 from bench.client import BenchError, Client, Completer
@@ -36,7 +36,7 @@ GROUPS = {
     "pictures": list(PICTURE_CHECKS),
     "speech": list(SPEECH_CHECKS),
 }
-MEDIA_CHECKS = PICTURE_CHECKS | SPEECH_CHECKS
+OTHER_CHECKS = PICTURE_CHECKS | SPEECH_CHECKS | {"run-batch": batch.batch_rate}  # each has a model of its own
 MB = 2**20
 
 
@@ -220,7 +220,7 @@ def parse_options() -> argparse.Namespace:
         "--workload",
         nargs="+",
         default=["races", "checks", "embed"],
-        choices=[*GROUPS, *WORKLOADS, *CHECKS, *EMBED_CHECKS, *MEDIA_CHECKS],
+        choices=[*GROUPS, *WORKLOADS, *CHECKS, *EMBED_CHECKS, *OTHER_CHECKS],
         help="races run for every model and precision, and checks for the first",
     )
     parser.add_argument("--rounds", type=int, default=3)
@@ -274,8 +274,8 @@ def main() -> None:
     racing = has_races and others and binary.exists()
     openvino = has_races and (options.peer == OPENVINO if options.peer else openvino_peer.INSTALLED.exists())
     embedding = [name for name in EMBED_CHECKS if name in names]
-    media = [name for name in MEDIA_CHECKS if name in names]
-    names = [name for name in names if name not in (*EMBED_CHECKS, *MEDIA_CHECKS)]
+    media = [name for name in OTHER_CHECKS if name in names]
+    names = [name for name in names if name not in (*EMBED_CHECKS, *OTHER_CHECKS)]
     tables = sys.stderr if options.json else sys.stdout
 
     features = fair_peer_features(binary) if racing else None
@@ -316,10 +316,12 @@ def main() -> None:
         print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
     for name in media:
         print(f"  {name}", file=sys.stderr, flush=True)
-        figures = MEDIA_CHECKS[name](
+        figures = OTHER_CHECKS[name](
             options.kernel, options.threads, options.rounds, binary if racing else None
         )
-        model = pictures.MODEL if name in PICTURE_CHECKS else "Whisper"
+        model = (
+            pictures.MODEL if name in PICTURE_CHECKS else "Whisper" if name in SPEECH_CHECKS else batch.MODEL
+        )
         report.runs.append(Run(model, "int8", options.kernel, None, None, [], figures))
         print(f"\n{describe(report.runs[-1])}\n", file=tables, flush=True)
     if options.json:

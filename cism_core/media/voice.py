@@ -66,7 +66,7 @@ class Voice:
         changes = np.diff(periods) / np.maximum(periods[1:], 1) * (pitched[1:] & pitched[:-1])
         steps = np.sign(changes) * ((np.abs(changes) > _GLIDE[0]) & (np.abs(changes) < _GLIDE[1]))
         glides = int((np.abs(sliding_window_view(steps, 3).sum(axis=1)) == 3).sum())
-        return glides > self._voiced.sum() // 100
+        return glides > int(self._voiced.sum()) // 100
 
     def speech_in(self, start: int, end: int) -> int:
         """How much of that stretch seems to be speech."""

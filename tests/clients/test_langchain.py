@@ -22,7 +22,12 @@ class Person(BaseModel):
 def model(granite_url, request):
     responses = request.param == "responses"
     return ChatOpenAI(
-        model="granite", base_url=granite_url, api_key="unused", max_tokens=60, use_responses_api=responses
+        model="granite",
+        base_url=granite_url,
+        api_key="unused",
+        max_tokens=60,
+        profile={"max_input_tokens": 32_768},
+        use_responses_api=responses,
     )
 
 

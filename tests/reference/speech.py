@@ -1,4 +1,4 @@
-"""The clips that transformers has transcribed. espeak-ng read them, from `bench.voices.speak(language, 14)`."""
+"""The clips that transformers has transcribed. They are `bench.voices.speak(language, 14)`."""
 
 from pathlib import Path
 

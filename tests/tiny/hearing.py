@@ -1,4 +1,4 @@
-"""A tiny seeded Whisper in the form of large-v3-turbo: 128 mel bands, and fewer layers to decode than to encode.
+"""A tiny seeded Whisper in the form of large-v3-turbo: 128 mel bands, and a shallower decoder.
 
 Its windows last 4 s, and its tokenizer lacks the timestamps, as older ones do.
 """
