@@ -223,8 +223,9 @@ class ChatTemplate:
         roles = [stated.get("role") if isinstance(stated, Mapping) else None for stated in messages]
         question = pending_question(roles, continues)
         for index, stated in enumerate(messages):
-            tolerated = None if index == question else warnings
-            message = normalise_message(stated, index, wrapped, tolerated, pictures is not None)
+            message = normalise_message(
+                stated, index, wrapped, warnings, pictures is not None, index == question
+            )
             if message["role"] == "developer" and not self._knows_developer:
                 message["role"] = "system"
             own = message["role"] in ("system", "developer", "assistant")

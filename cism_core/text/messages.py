@@ -1,7 +1,7 @@
 """Brings messages, as OpenAI's clients write them, into the one form that chat templates are given."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,12 +51,14 @@ def normalise_message(
     wrapped: list[str] | None = None,
     warnings: list[str] | None = None,
     sees: bool = False,
+    is_question: bool = False,
 ) -> dict[str, Any]:
     """A copy whose `content` is one string, whose calls have objects as `arguments`, and that has no nulls.
 
     Thoughts get both of the names that templates know them by. Arguments that are not an object, such as
     those that a limit cut short, go whole under `RAW_ARGUMENTS`, and their place is added to `wrapped`.
-    `warnings` is as for `content_text`. If the model `sees`, content with pictures is a list: texts, with a
+    `warnings` is as for `content_text`, but a question's parts are refused unless a route has marked them as
+    `earlier`. If the model `sees`, content with pictures is a list: texts, with a
     `PicturePart` between each two.
     """
     try:
@@ -65,10 +67,18 @@ def normalise_message(
         raise PromptError(f"Message {index} is not valid: {error}.", "messages") from None
     place = f"messages[{index}]"
     message = {name: value for name, value in stated.items() if value is not None and value != []}
-    if sees and isinstance(shape.content, list) and any(map(is_picture, shape.content)):
-        message["content"] = _texts_and_pictures(shape.content, f"{place}.content", warnings)
+
+    def text_of(part: Mapping[str, Any]) -> str:
+        return _part_text(
+            part, f"{place}.content", None if is_question and not part.get("earlier") else warnings
+        )
+
+    if not isinstance(shape.content, list):
+        message["content"] = shape.content or ""
+    elif sees and any(map(is_picture, shape.content)):
+        message["content"] = _texts_and_pictures(shape.content, f"{place}.content", text_of)
     else:
-        message["content"] = content_text(shape.content, f"{place}.content", warnings)
+        message["content"] = "".join(map(text_of, shape.content))
     thoughts = {name: message.pop(name) for name in _REASONING_FIELDS if name in message}
     if text := next(filter(None, thoughts.values()), None):
         message |= thoughts | {"thinking": text, "reasoning_content": text}
@@ -113,7 +123,7 @@ def is_picture(part: Mapping[str, Any]) -> bool:
 
 
 def _texts_and_pictures(
-    parts: Sequence[Mapping[str, Any]], place: str, warnings: list[str] | None
+    parts: Sequence[Mapping[str, Any]], place: str, text_of: Callable[[Mapping[str, Any]], str]
 ) -> list[str | PicturePart]:
     pieces: list[str | PicturePart] = []
     texts: list[str] = []
@@ -122,7 +132,7 @@ def _texts_and_pictures(
             pieces += ["".join(texts), _picture_part(part, part.get("place") or f"{place}[{number}]")]
             texts = []
         else:
-            texts.append(_part_text(part, place, warnings))
+            texts.append(text_of(part))
     return [*pieces, "".join(texts)]
 
 
@@ -144,7 +154,9 @@ def _part_text(part: Mapping[str, Any], place: str, warnings: list[str] | None) 
     kind = part.get("type")
     if kind not in (*_TEXT_PARTS, "refusal"):
         if warnings is not None:
-            return _stand_in(str(kind), warnings)
+            # A route whose blocks are paragraphs says which blank lines a placeholder needs beside it.
+            before, after = part.get("margins", ("", ""))
+            return f"{before}{_stand_in(str(kind), warnings)}{after}"
         if is_picture(part):
             problem = f"This model cannot see, so it does not support content parts of type {kind!r}."
             raise UnsupportedError(f"{problem} Send text only.", _list_of(part.get("place")) or place)

@@ -16,11 +16,11 @@ from cism_server.http.delivery import EventStream, event
 from cism_server.http.dialects import id_headers
 from cism_server.http.errors import error_reply, record_refusal
 from cism_server.http.keys import SERVICE, SETTINGS
+from cism_server.http.pictures import admit_pictures, picture_bytes
 from cism_server.requests.choice import Delta
 from cism_server.requests.inputs import Conversation, ReplyInput
 from cism_server.requests.job import Job, LongWait
 from cism_server.requests.lanes import Quota
-from cism_server.requests.pictures import admit_pictures, picture_bytes
 from cism_server.requests.reply import Reply
 from cism_server.requests.server_tools import declared_tools
 from cism_server.requests.service import Service

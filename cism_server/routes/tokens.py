@@ -11,9 +11,9 @@ from cism_server.http.admission import QUOTA, admit
 from cism_server.http.body import check_text_size, json_response, read_body
 from cism_server.http.keys import SETTINGS
 from cism_server.http.openapi import describe
+from cism_server.http.pictures import admit_pictures, picture_bytes
 from cism_server.measure.shootout import perplexity
 from cism_server.requests.job import Job
-from cism_server.requests.pictures import admit_pictures, picture_bytes
 from cism_server.routes.fields import refuse
 from cism_server.routes.foreign_fields import Refused, refuse_fields
 from cism_server.routes.openai.messages import (

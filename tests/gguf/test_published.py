@@ -29,6 +29,7 @@ LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
 DECODERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m", "openai-community/gpt2"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCABULARIES = ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gemma-4", "starcoder", "bert-bge"]
+SEPARATOR = "\n__ggml_vocab_test__\n"
 FORMATS = ["F16", "Q8_0", "Q4_K_M"]
 
 
@@ -82,10 +83,10 @@ def test_other_tokenizers_give_the_ids_that_llama_cpp_recorded_from_their_origin
     for filename, text in text_files_of(read_header([path]).fields).items():
         (tmp_path / filename).write_text(text)
     tokenizer = read_model_text(text_files_in(tmp_path), 1 << 20, {}).tokenizer
-    texts = Path(f"{path}.inp").read_text().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_text().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     # llama.cpp does not compose characters, where the originals of some of these do.
-    cases = [(text, ids) for text, ids in zip(texts, expected, strict=False) if is_normalized("NFC", text)]
+    cases = [(text, ids) for text, ids in zip(texts, expected, strict=True) if is_normalized("NFC", text)]
     assert len(cases) > 40 and [(text, tokenizer.encode(text, add_bos=False)) for text, _ in cases] == cases
 
 

@@ -49,15 +49,15 @@ def assert_same_tensors(found, expected):
         ("ministral3", "mistral3", "language_model.model.", ["vision_tower.a", "multi_modal_projector.b"]),
     ],
 )
-def test_a_model_that_also_sees_is_read_as_its_text_half(tmp_path, name, wrapper, prefix, others):
+def test_a_wrapper_that_describes_no_tower_is_read_as_its_text_half(tmp_path, name, wrapper, prefix, others):
     plain = open_checkpoint(tiny.build(name, tmp_path / "plain"))
     folder = tiny.build(name, tmp_path / "wrapped")
     text = config_of(folder)
     stored = {key.replace("model.", prefix, 1): values for key, values in weights_of(name, folder).items()}
     save(folder, stored | dict.fromkeys(others, np.ones(3, np.float32)), "BF16")
     del text["tie_word_embeddings"]
-    text |= {"use_bidirectional_attention": "vision", "num_experts": None, "enable_moe_block": False}
-    tiny.write_json(folder / "config.json", {"model_type": wrapper, "text_config": text, "vision_config": {}})
+    text |= {"num_experts": None, "enable_moe_block": False}
+    tiny.write_json(folder / "config.json", {"model_type": wrapper, "text_config": text})
     wrapped = open_checkpoint(folder)
     assert_same_tensors(wrapped, plain)
     assert wrapped.notices == ()
@@ -112,7 +112,7 @@ def test_the_published_sizes_waste_no_kv_and_leave_the_table_out_of_memory(tmp_p
     tiny.write_json(tiny.build("gemma4", tmp_path) / "config.json", config)
     checkpoint = open_checkpoint(tmp_path, random_weights=True)
     sizes = {name: np.prod(spec.shape) for name, spec in checkpoint.architecture.tensors().items()}
-    _, weight_bytes, token_bytes = Sizes.of(checkpoint.architecture, "int8")
+    _, weight_bytes, token_bytes, _ = Sizes.of(checkpoint.architecture, "int8")
     assert weight_bytes < 1.05 * (sum(sizes.values()) - sizes["per_layer_table"])
     assert token_bytes == channels * 2 * 2  # a key and a value, in fp16
 

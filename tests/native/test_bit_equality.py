@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 import pytest
 
+from cism_core import SettingError
 from cism_core.api.chunks import Chunk, Readout
 from cism_core.host.machine import kernels
 from tests.native.steps import load, logits_of, random_tokens
@@ -35,6 +36,10 @@ def assert_same_bits(found, expected):
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_every_family_gives_the_same_bits_however_it_is_run(tiny_model, name, precision, kv_precision):
     settings = {"precision": precision, "kv_precision": kv_precision}
+    if (name, kv_precision) == ("gemma2", "int8"):  # the tiles for 8-bit keys cannot cap scores
+        with pytest.raises(SettingError, match="fp16 or fp32"):
+            load(tiny_model(name), **settings)
+        return
     tokens = random_tokens(290)  # 19 blocks, two attention spans, and past every window
     (expected,) = logits_of(load(tiny_model(name), **settings, threads=1), [tokens])
     sizes = itertools.cycle([37, 5, 1, 16])

@@ -41,7 +41,7 @@ from tests.tiny import infill
 ERRORS = {
     "CismError": "ModelError SettingError RequestError AbortedError QueueTimeoutError GenerationError",
     "RequestError": "ParameterError PromptError ContextLengthError SchemaError",
-    "PromptError": "UnsupportedError",
+    "PromptError": "UnsupportedError PictureError AudioError",
     "GenerationError": "GrammarError",
     "SchemaError": "GrammarError",
 }

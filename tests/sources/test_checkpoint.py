@@ -147,7 +147,9 @@ def test_files_saved_on_windows_load_the_same(folder, encoding):
 @pytest.mark.parametrize("name", reference.load("configs"))
 def test_a_config_that_transformers_has_saved_again_means_the_same(tmp_path, name):
     before = open_checkpoint(tiny.build(name, tmp_path))
-    tiny.write_json(tmp_path / "config.json", reference.load("configs")[name])
+    tiny.write_json(
+        tmp_path / "config.json", reference.load("configs")[name] | {"vision_config": None}
+    )  # which transformers adds
     after = open_checkpoint(tmp_path)
     assert (after.architecture, after.tensors) == (before.architecture, before.tensors)
 
@@ -300,7 +302,7 @@ def test_a_models_own_code_is_never_run(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "falcon"}, "'falcon'; choose one of bert, fwkv, gemma3, gemma3_text,"),
+        ({"model_type": "falcon"}, "'falcon'; choose one of bert, distilbert, fwkv, gemma2,"),
         ({"model_type": None}, "choose one of"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
@@ -363,8 +365,8 @@ def test_a_folder_without_the_right_files_is_refused(folder, remove, add, cause)
 
 
 def test_what_is_not_a_model_folder_is_refused(folder):
-    assert "not a folder" in refusal(folder / "absent")
-    assert "not a folder" in refusal(str(folder / "model.safetensors"))
+    assert "no such folder" in refusal(folder / "absent")
+    assert "a file and not GGUF" in refusal(str(folder / "model.safetensors"))
     assert "no such folder" in refusal(str(folder / "absent"))
     assert "no such folder" in refusal("")
     assert "--revision" in refusal(folder, revision="v2")

@@ -161,7 +161,7 @@ def test_a_slow_load_does_not_undo_a_prepare(cism, hub, snapshot, name):
     newer = answer(small(Path("run"), **OTHER), save_packed=False)
     publish("llama", hub, commit=NEXT, **OTHER)
     prepare()
-    loading.keep_in_store(plan.model, None, chosen=True)  # what that load does last
+    loading.keep_in_store(plan.model, None, None, chosen=True)  # what that load does last
     assert answer(name or "tiny/llama") == newer and engine.files_changed()
 
 

@@ -79,7 +79,6 @@ class _Vocabulary(msgspec.Struct):
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_space_prefix: bool = True
-    remove_extra_whitespaces: bool = False
     precompiled_charsmap: list[Annotated[int, msgspec.Meta(ge=-128, le=255)]] = []
     normalizer_nfc: bool | None = None
     normalizer_lowercase: bool = True
@@ -249,14 +248,13 @@ def _unigram(vocabulary: _Vocabulary) -> _Json:
     normalizers: list[_Json] = []
     if table := bytes(value & 0xFF for value in vocabulary.precompiled_charsmap):
         normalizers += [{"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}]
-    if vocabulary.remove_extra_whitespaces:
-        normalizers += [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}]
     scheme = "always" if vocabulary.add_space_prefix else "never"
     spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
     types = vocabulary.token_type
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "pre_tokenizer": spaces,
+        # XLM-RoBERTa's always joins runs of spaces, though the converter may record that it does not.
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
         "decoder": spaces,
         "model": {
             "type": "Unigram",

@@ -134,10 +134,15 @@ class History:
         parts: list[dict[str, Any]] = []
         for are_pictures, run in groupby(blocks, lambda placed: placed.block.type == "image"):
             if are_pictures:
-                parts += map(_picture, run)
+                parts += (_picture(placed) | {"earlier": placed.place != self._question} for placed in run)
             else:
                 texts = (self._block_text(block, place, in_result) for block, place, _ in run)
                 parts.append(_text_part(paragraphs(*texts)))
+        parts = [part for part in parts if part.get("text") != ""]
+        for index, part in enumerate(parts):
+            if is_picture(part):
+                is_before_text = index + 1 < len(parts) and not is_picture(parts[index + 1])
+                part["margins"] = "\n\n" * (index > 0), "\n\n" * is_before_text
         return parts if any(map(is_picture, parts)) else "".join(part["text"] for part in parts)
 
     def _text(self, content: Any, place: str, in_result: bool = False) -> str:

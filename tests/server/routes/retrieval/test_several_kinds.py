@@ -1,5 +1,6 @@
 """A generator, an embedder and a reranker on one server."""
 
+import io
 import subprocess
 import sys
 
@@ -91,7 +92,8 @@ def test_a_hybrid_precision_that_suits_no_model_is_refused(tiny_model):
 
 
 @pytest.mark.parametrize("command", ["chat", "bench"])
-def test_commands_that_generate_say_what_the_model_is_for(command, tiny_model, capsys):
+def test_commands_that_generate_say_what_the_model_is_for(command, tiny_model, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"hello")))
     assert main([command, str(tiny_model("bert")), "--threads", "1"]) != 0
     assert "It can do: embedding" in capsys.readouterr().err
 
