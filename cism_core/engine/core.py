@@ -394,6 +394,8 @@ class Core:
         )
         if not request.unfinished:  # only now, so that a driver on another thread never finds both empty
             del self._open[request]
+            if not self._open and self.parts.transcriber:  # a window takes megabytes, and none is ever cached
+                self._model.discard_kv()
 
     def _finish(self, entry: _Open, task: Task, reason: FinishReason, now: float) -> None:
         """Frees one choice and, if it was the last, records its request's end and usage."""

@@ -1,5 +1,6 @@
 """What this machine offers: cores, memory, instruction sets and read bandwidth."""
 
+import ctypes
 import mmap
 import os
 import platform
@@ -77,6 +78,13 @@ def allocate(size: int) -> NDArray[np.uint8]:
     with suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
         memory.madvise(mmap.MADV_HUGEPAGE, 0, size)
     return np.frombuffer(memory, np.uint8, size)
+
+
+def discard(memory: NDArray[np.uint8]) -> None:
+    """Gives the system the pages of all that `allocate` gave. They are taken again when they are touched."""
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size), mmap.MADV_DONTNEED
+    )
 
 
 def time_scan(data: NDArray[np.uint8], threads: int) -> float:

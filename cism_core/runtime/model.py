@@ -162,6 +162,12 @@ class Model:
             self.kv_memory = memory
         return memory
 
+    def discard_kv(self) -> None:
+        """Returns the pool's pages to the system. Nothing may be in use or cached."""
+        with self._lock:
+            if self._transformer and self.kv_memory:
+                machine.discard(self.kv_memory.rows)
+
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
         """Runs one step without the GIL, and gives the answers to each chunk's readouts."""
         with self._locked() as transformer:

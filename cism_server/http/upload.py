@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO, NamedTuple, cast
 
@@ -35,6 +35,20 @@ class Upload(NamedTuple):
     file: BinaryIO
 
 
+class _Spool(SpooledTemporaryFile[bytes]):
+    """Seems to end when it is closed: a decoder's thread may outlive a cancelled request by a packet."""
+
+    def read(self, size: int = -1) -> bytes:
+        with suppress(ValueError):
+            return super().read(size)
+        return b""
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        with suppress(ValueError):
+            return super().seek(offset, whence)
+        return -1
+
+
 @asynccontextmanager
 async def read_upload(request: web.Request) -> AsyncIterator[Upload]:
     """The file has no name on disk, and is gone when the block ends."""
@@ -60,7 +74,7 @@ async def read_upload(request: web.Request) -> AsyncIterator[Upload]:
             yield piece
             await asyncio.sleep(0)
 
-    with SpooledTemporaryFile(_PIECE) as file:
+    with _Spool(_PIECE) as file:
         try:
             try:
                 async with asyncio.timeout(seconds) as timeout:

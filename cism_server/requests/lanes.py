@@ -26,7 +26,7 @@ MEDIUM_BYTES = 512 * 2**10
 MAX_REPLY_BYTES = 64 * 2**20
 SEQUENCE_BYTES = 2**10  # a sequence takes the time and memory of this much body, however short its text
 MEDIA_BYTES = 16 * 2**20  # what a resized picture holds along with its rows
-MOST_RECORDINGS = 16  # that are transcribed at once
+MOST_RECORDINGS = 8  # that are transcribed at once: a larger batch is hardly faster
 
 _MIB = 2**20
 _TRIM_DELAY_SECONDS = 0.5  # by then the request's objects are gone, and a burst is trimmed once
@@ -62,7 +62,7 @@ class Lanes:
                 sequences=4096,
             ),
         ]
-        self.media = Allowance(16 * MEDIA_BYTES)
+        self.media = Allowance(8 * MEDIA_BYTES)  # beside these, decoding a phone's photo takes 260 MB
         self.recordings = Allowance(MOST_RECORDINGS)  # apart from pictures, since one may take an hour
         self._media_threads = [ThreadPoolExecutor(2, "cism-media") for _ in Priority]
         self._trim: asyncio.TimerHandle | None = None

@@ -89,16 +89,21 @@ def addressed(call: Call) -> Call:
     return path, {"model": OTHER if path in ("/v1/embeddings", "/v1/rerank") else MAIN} | body
 
 
+def encoded(call: Call) -> tuple[str, bytes]:
+    path, body = addressed(call)
+    return path, form(**body) if "file" in body else msgspec.json.encode(body)
+
+
 def measure(server: Server, case: Case, folder: Path) -> tuple[list[object], list[str]]:
     """A row of the table, and what went wrong. It ends the server, while the case runs a second time."""
-    calls = [
-        (path, form(**body) if "file" in body else msgspec.json.encode(body))
-        for path, body in map(addressed, case.calls())
-    ]
+    calls = list(map(encoded, case.calls()))
     one_token = COMPLETIONS, {"prompt": "Hello", "max_tokens": 1} | case.probe
     probes = [addressed(probe) for probe in (one_token, case.other_probe) if probe]
     for probe in probes:
         server.call(*probe)
+    if case.first_use:
+        server.call(*encoded(case.first_use()))
+        time.sleep(1)  # for its memory to be returned
     if case.mishap:
         case.mishap(folder)
     before, done = megabytes_with_children(server.process.pid), threading.Event()
@@ -125,7 +130,8 @@ def measure(server: Server, case: Case, folder: Path) -> tuple[list[object], lis
         if server.process.poll() is not None:
             return ["the server died", *[None] * 5], server.stop()
         last = stats()
-        kept = growth() - case.kv_cache_mb * last["blocks_cached"] / last["blocks_total"]
+        models = server.call("/v1/stats")["models"].values()
+        kept = growth() - case.kv_cache_mb * sum(it["blocks_cached"] / it["blocks_total"] for it in models)
         threads.submit(send_all, server, msgspec.structs.replace(case, stagger=0), calls)
         time.sleep(0.3)
         start = time.perf_counter()

@@ -20,6 +20,7 @@ EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms
 SEER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HEARER = "openai/whisper-base"
 OTHER = "other"  # the name of a case's second model
+_CLIP = samples("en")  # type: ignore[no-untyped-call]
 
 Call = tuple[str, Json]
 
@@ -37,6 +38,7 @@ class Case(msgspec.Struct):
     probe: Json = {}  # further fields of the bystander's completion
     other: Callable[[Path], object] | None = None  # given a scratch folder, names a second model
     other_probe: Call | None = None  # a second bystander's request
+    first_use: Callable[[], Call] | None = None  # loads the second model's tower, as a probe loads the rest
     mishap: Callable[[Path], None] | None = None  # what befalls that folder once the server has started
     statuses: tuple[int, ...] = (200, 400, 429)  # with which its own requests may end
     preempts: bool = False  # whether its own sequences are meant to give way
@@ -169,22 +171,32 @@ CASES = {
     ),
     "one-schema": Case(lambda: [chat(as_format(hostile.wide_object(40)))] * 4, statuses=(200,), rounds=50),
     "pictures": Case(
-        lambda: [_pictures(6, 1024, 512, "PNG")] * 40, patience=8, leaves=True, other=lambda _: SEER
+        lambda: [_pictures(6, 1024, 512, "PNG")] * 40,
+        patience=8,
+        leaves=True,
+        other=lambda _: SEER,
+        first_use=lambda: _pictures(1, 512, 8, "PNG"),
     ),
     "huge-pictures": Case(
-        lambda: [_pictures(5, 8160, 6144, "JPEG")] * 8, patience=8, leaves=True, other=lambda _: SEER
+        lambda: [_pictures(5, 8160, 6144, "JPEG")] * 8,
+        patience=8,
+        leaves=True,
+        other=lambda _: SEER,
+        first_use=lambda: _pictures(1, 512, 8, "PNG"),
     ),
     "recordings": Case(
-        lambda: [_recording(np.tile(samples("en"), 20), "wav", "pcm_s16le")] * 40,
+        lambda: [_recording(np.tile(_CLIP, 20), "wav", "pcm_s16le")] * 40,
         patience=8,
         leaves=True,
         other=lambda _: HEARER,
-    ),  # type: ignore[no-untyped-call]
+        first_use=lambda: _recording(_CLIP, "wav", "pcm_s16le"),
+    ),
     "hours-of-silence": Case(
         lambda: [_recording(np.zeros(5 * 3600 * 16_000, np.float32), "flac", "flac")] * 8,
         patience=8,
         leaves=True,
         other=lambda _: HEARER,
+        first_use=lambda: _recording(_CLIP, "wav", "pcm_s16le"),
     ),
     "damaged-table": Case(
         lambda: [_completion(1, prompt=[5, 6], model=OTHER)] * 4,

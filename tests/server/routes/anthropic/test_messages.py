@@ -231,7 +231,7 @@ async def test_what_an_agent_sends_is_served_and_what_is_skipped_is_named(client
         "max_tokens": 1,
     }
     warnings = (await client.post(f"{MESSAGES}?beta=true", **body))["cism_warnings"]
-    named = ("own tools", "web_search_20250305", "context_management", "`thinking`", "not text")
+    named = ("own tools", "web_search_20250305", "context_management", "not text", "`thinking`")
     assert [word in warning for word, warning in zip(named, warnings, strict=True)] == [True] * 5
 
 
