@@ -7,6 +7,7 @@ import tempfile
 import time
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
 from bench.checks import Figure
 from bench.client import CHAT, BenchError
@@ -18,7 +19,17 @@ _LINES, _TOKENS = 3000, 8
 
 
 def batch_rate(kernel: str, threads: int, rounds: int, llama: Path | None) -> list[Figure]:
-    """The command's time is less that of a run with nothing to do, which only starts and loads."""
+    """The two take turns, since a machine's speed drifts by more than they differ."""
+    pairs = [_seconds(kernel, threads) for _ in range(rounds)]
+    share = median(alone / command for alone, command in pairs)
+    return [
+        Figure("lines of run-batch", _LINES / median(command for _, command in pairs), "a second"),
+        Figure("  of the engine's own rate", 100 * share, "%", "at least", 95),
+    ]
+
+
+def _seconds(kernel: str, threads: int) -> tuple[float, float]:
+    """The engine's time; and the command's, less that of a run with nothing to do, which only loads."""
     chats = [[{"role": "user", "content": text}] for text in islice(sentences("en", 0), _LINES)]
     with Engine.from_pretrained(MODEL, kernel=kernel, threads=threads) as engine:
         start = time.perf_counter()
@@ -43,7 +54,4 @@ def batch_rate(kernel: str, threads: int, rounds: int, llama: Path | None) -> li
         it.text.strip() for it in outputs
     ]:
         raise BenchError("The command's replies are not the engine's.")
-    return [
-        Figure("lines of run-batch", _LINES / (seconds[0] - seconds[1]), "a second"),
-        Figure("  of the engine's own rate", 100 * alone / (seconds[0] - seconds[1]), "%", "at least", 95),
-    ]
+    return alone, seconds[0] - seconds[1]

@@ -7,7 +7,7 @@ where to resume, and whether it belongs to this input.
 import argparse
 import asyncio
 import fcntl
-import logging
+import gc
 import math
 import os
 import stat
@@ -154,9 +154,10 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
 
 
 async def _serve(batch: _Batch, spec: LoadSpec, model: str, settings: Settings) -> None:
-    service = Service(settings, request_log_level=logging.DEBUG)
+    service = Service(settings, records_requests=False)
     async with service.running():
         engine = await service.runner.call(lambda: load_showing_progress(spec))
         await service.registry.add(spec.name, engine)
+        gc.freeze()  # collections stall the engine, so spare them what was built at start-up
         with shown_progress() as progress:
             await batch.run(service, model, progress)

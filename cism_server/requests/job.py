@@ -57,6 +57,7 @@ class Job:
         self.requests: list[Request] = []
         self.failure: Exception | None = None
         self.keeps_outputs = True  # whether an output still counts in `reply_bytes` once it is taken
+        self.gathers = 1  # outputs before `next_output` is woken, unless a choice ends
         self.reply_bytes = 0  # of what is held for the client, as `sizes` estimates it
         self._runner = runner
         self._quota = quota
@@ -219,7 +220,8 @@ class Job:
             self.fail(ApiError("server_unavailable", "The model was closed."))
         else:
             self._outputs.append(output)
-            self._changes.notify()
+            if output.finish_reason is not None or output.last or len(self._outputs) >= self.gathers:
+                self._changes.notify()
             self.reply_bytes += _output_size(output)
             if self.reply_bytes > MAX_REPLY_BYTES:
                 self.fail(reply_overflow())

@@ -1,7 +1,6 @@
 """What the routes share: the models, the runner, admission, and whether the server is ready."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
@@ -38,7 +37,7 @@ _SERVER_TOOLS = {CALCULATOR.name: CALCULATOR}
 class Service:
     """Owns the models and the threads, and decides which requests get to use them."""
 
-    def __init__(self, settings: Settings, request_log_level: int = logging.INFO) -> None:
+    def __init__(self, settings: Settings, records_requests: bool = True) -> None:
         self.settings = settings
         self.server_tools = [_SERVER_TOOLS[name] for name in settings.server_tools]
         self.lanes = Lanes()
@@ -55,7 +54,7 @@ class Service:
         self.started = asyncio.Event()  # set once the first models are in
         self._places = [0] * len(Priority)  # the jobs at each priority, which count those at it or above
         self._draining = False
-        self._request_log_level = request_log_level
+        self._records_requests = records_requests  # in the metrics and the log
 
     @property
     def ready(self) -> bool:
@@ -196,14 +195,15 @@ class Service:
                     log.info("%s", line)
 
     def _record(self, job: Job) -> None:
+        self.metrics.note_warnings(job.model.name, job.warnings.copy())  # a lane may still be writing
+        if not self._records_requests:
+            return
         cut_short = "error" if job.failure else "abort"  # a job that fails aborts its requests
         reasons = [cut_short if r.finish_reason in (None, "abort") else r.finish_reason for r in job.requests]
         for request, reason in zip(job.requests, reasons, strict=True):
             self.metrics.observe(job.model.name, request, reason)
-        self.metrics.note_warnings(job.model.name, job.warnings.copy())  # a lane may still be writing
         usage, timings = job.usage, job.timings
-        log.log(
-            self._request_log_level,
+        log.info(
             "%s model=%s finish=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d "
             "queue_ms=%.0f prefill_ms=%.0f decode_ms=%.0f tokens_per_second=%.1f preemptions=%d",
             *(job.id, job.model.name, ",".join(sorted(set(reasons)))),

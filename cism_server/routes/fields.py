@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 
 import msgspec
 
-from cism_core import Priority, SamplingParams
+from cism_core import Priority, RequestError, SamplingParams
 from cism_core.api.chunks import MAX_TOP_LOGPROBS
 from cism_server.errors import ApiError, unsupported
 from cism_server.requests.inputs import ReplyInput, Translation
@@ -108,8 +108,11 @@ class GenerationRequest(StructureFields, kw_only=True):
             "logprobs": logprobs,
             "prompt_logprobs": max(prompt_counts, default=None),
         }
-        with self.translation().naming_fields():
+        try:
             return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+        except RequestError:
+            with self.translation().naming_fields():
+                raise
 
     def take_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Sets those of these fields of `SamplingParams` that the client has not, under any name."""
@@ -148,9 +151,11 @@ class GenerationRequest(StructureFields, kw_only=True):
         options = msgspec.structs.asdict(self.options) if self.options else {}
         given: dict[str, tuple[str, Any]] = {}
         for prefix, values in (("", fields), ("options.", options)):
-            for key in (*SamplingParams.__struct_fields__, *_ALIASES):
-                name, field, value = _ALIASES.get(key, key), prefix + key, values.get(key)
-                if value in (None, []) or (key != name == "max_tokens" and value in _UNLIMITED_PREDICTIONS):
+            for key in (*SamplingParams.__struct_fields__, *_ALIASES) if values else ():
+                if (value := values.get(key)) is None:
+                    continue
+                name, field = _ALIASES.get(key, key), prefix + key
+                if value == [] or (key != name == "max_tokens" and value in _UNLIMITED_PREDICTIONS):
                     continue
                 value = [value] if name == "stop" and isinstance(value, str) else value
                 first, known = given.setdefault(name, (field, value))

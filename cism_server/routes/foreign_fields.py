@@ -153,7 +153,8 @@ def _asked(request: msgspec.Struct, kind: type[_Unsupported]) -> list[tuple[str,
     return [
         (name, mark)
         for name, default, mark in _marked(type(request))
-        if isinstance(mark, kind)
+        if values[name] is not default
+        and isinstance(mark, kind)
         and values[name] not in (None, "", [], {}, default, *mark.neutral)
         and not (name == "lora" and _all_off(values[name]))
     ]

@@ -162,6 +162,7 @@ async def answer(request: web.Request, body: B, writer_type: type[ReplyWriter[B]
 async def whole_reply(writer: ReplyWriter[B]) -> bytes:
     """The JSON of a reply that has been started, once it has ended."""
     job = writer.reply.job
+    job.gathers = 32  # each waking takes a core from the model, and nobody sees these deltas
     async for delta in writer.reply.deltas():
         writer.note(delta)
     return await job.write(lambda: msgspec.json.encode(writer.whole()), job.reply_bytes)
