@@ -1,6 +1,7 @@
 """The `cism` command."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -37,6 +38,8 @@ start with:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns the exit status."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("cism").setLevel(logging.INFO)
     try:

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     preset = Preset(
         name=name,
         base=_stored(source, Settings.of(values)),
-        system=os.fsencode(system).decode(errors="replace"),
+        system=system.encode(errors="surrogateescape").decode(errors="replace"),
         messages=tuple(file.messages) or parent.messages,
         sampling=sampling,
         created=int(time.time()),
@@ -84,7 +84,9 @@ def _sampling(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
     for given, value in parameters:
         key = _OLLAMAS_NAMES.get(given, given)
         if key == "stop":
-            found.setdefault("stop", []).append(os.fsencode(value).decode(errors="replace"))
+            found.setdefault("stop", []).append(
+                value.encode(errors="surrogateescape").decode(errors="replace")
+            )
         elif key in _KINDS:
             try:
                 number: float = msgspec.convert(float(value.partition("#")[0]), _KINDS[key], strict=False)

@@ -6,10 +6,13 @@ where to resume, and whether it belongs to this input.
 
 import argparse
 import asyncio
+import codecs
 import fcntl
 import gc
+import io
 import math
 import os
+import re
 import stat
 import sys
 from collections import deque
@@ -121,10 +124,19 @@ class _Batch:
             number, rest = number + 1, line
             while rest and not rest.endswith(b"\n"):
                 rest = self._source.readline(2**20)
-            if number == 1 and b"\0" in line[:4]:
-                raise SettingError(f"{self._source.name} is not UTF-8; save it as UTF-8.")
-            if line := line.removeprefix(b"\xef\xbb\xbf").strip():
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, line
+
+
+def _check_form(source: io.BufferedReader) -> None:
+    """Refuses a file of which no line could be read."""
+    start = source.peek().removeprefix(codecs.BOM_UTF8)
+    if b"\0" in start[:4]:
+        raise SettingError(f"{source.name} is not UTF-8; save it as UTF-8.")
+    if re.match(rb"\s*\[\s*\{", start):
+        raise SettingError(f"{source.name} is a JSON array; write one request on each line.")
+    if b"}\r{" in start:
+        raise SettingError(f"The lines of {source.name} end in CR alone; end them with LF.")
 
 
 def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
@@ -134,6 +146,7 @@ def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     try:
         with ExitStack() as files:
             source = files.enter_context(open(arguments.input, "rb"))
+            _check_form(source)
             is_file = not os.path.exists(arguments.output) or stat.S_ISREG(os.stat(arguments.output).st_mode)
             output = files.enter_context(open(arguments.output, "a+b" if is_file else "ab"))
             batch = _Batch(source, output)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from cism_core import Engine
 from cism_server.cli import main
 from tests.reference.pooling import build_classifier
@@ -111,3 +113,17 @@ def test_it_resumes_after_kill_9_with_no_line_lost_or_repeated(tiny_llama, tmp_p
     assert main(arguments(tiny_llama, tmp_path)) == 1 and "Line 4 of" in capsys.readouterr().err
     assert main([*arguments(tiny_llama, tmp_path), "-o", str(source)]) == 1
     assert output.read_bytes() == whole and source.read_text().count("\n") == 999
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (line(0).encode("utf-16"), "is not UTF-8"),
+        (f"[\n  {line(0)}\n]".encode(), "is a JSON array"),
+        (f"{line(0)}\r{line(1)}".encode(), "end in CR alone"),
+    ],
+)
+def test_a_file_of_another_form_is_refused_whole(tiny_llama, tmp_path, capsys, data, cause):
+    (tmp_path / "in.jsonl").write_bytes(data)
+    assert main(arguments(tiny_llama, tmp_path)) == 1
+    assert cause in capsys.readouterr().err and not (tmp_path / "out.jsonl").exists()
