@@ -12,7 +12,7 @@ def test_a_file_and_the_microphone_are_written_down(visit, errors):
         page = visit(server, 360, 640)
         page.context.grant_permissions(["microphone"])
         click(page, "Speech", "link")
-        transcript, chooser = page.locator("#transcript"), page.get_by_label("Recording")
+        transcript, chooser = page.locator("#heard"), page.get_by_label("Recording")
         chooser.set_input_files({"name": "a.mp3", "mimeType": "audio/mpeg", "buffer": b"no sound"})
         click(page, "Transcribe")
         expect(transcript.get_by_role("alert")).to_contain_text("damaged")

@@ -14,7 +14,7 @@ let running = null; // ends the request that is under way
 let recorder = null;
 
 const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
-const show = (...children) => $("transcript").replaceChildren(...children);
+const show = (...children) => $("heard").replaceChildren(...children);
 
 function chosenModel() {
   const model = modelsFor("transcription").find(({ id }) => id === select.value);
