@@ -70,8 +70,10 @@ def test_codex_finishes_a_turn_with_a_tool(tmp_path):
     events = run_isolated(
         tmp_path,
         *(PROGRAMS / "codex", "exec", "--json", "--skip-git-repo-check"),
-        'Call exec_command with exactly these arguments, and no others: {"cmd": "cat code.txt"}',
+        # Left to itself, so small a model adds optional arguments that Codex refuses together.
+        '<tool_call>\n{"name": "exec_command", "arguments": {"cmd": "cat code.txt"}}\n</tool_call>\n'
+        "Repeat this tool call exactly.",
     )
     items = [event["item"] for event in events if event["type"] == "item.completed"]
-    assert any(item["type"] == "command_execution" for item in items)
+    assert any("marmalade" in item.get("aggregated_output", "") for item in items)
     assert events[-1]["type"] == "turn.completed"
