@@ -101,8 +101,7 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it makes none
     score_cap: float | None = None  # each score x becomes cap * tanh(x / cap)
     # If given, a score gains a learned bias: that of its head, and of the bucket for its key's offset from
-    # its
-    # query. This lists the buckets of offsets -n to n, and further ones take the nearest.
+    # its query. This lists the buckets of offsets -n to n, and further ones take the nearest.
     buckets: tuple[int, ...] = ()
     sees_whole_pictures: bool = False  # a picture's token sees the later tokens of that picture too
 

@@ -15,6 +15,7 @@ from cism_core.files import read_json
 from cism_core.media.families import TOWERS
 from cism_core.media.modality import Modality
 from cism_core.models.architecture import Architecture
+from cism_core.models.families.seeing import has_tower
 from cism_core.models.tensors import Tensor, Tensors, pieces_of
 from cism_core.sources.folder import PREPROCESSOR_FILE, PROCESSOR_FILE
 from cism_core.sources.safetensors import FLOAT_SIZES, StoredTensor
@@ -75,9 +76,7 @@ def read_tower(
     Raises `ModelError`. An `adapter`'s folder may have settings of its own for the processor.
     """
     config = read_json(folder / "config.json")
-    if text.model_type not in TOWERS or not (
-        text.memory_length or isinstance(config.get("vision_config"), dict)
-    ):
+    if text.model_type not in TOWERS or not (text.memory_length or has_tower(config)):
         return None
     settings = (adapter and _read_settings(adapter)) or _read_settings(folder)
     if not settings:

@@ -39,10 +39,8 @@ OPTIONS = declared_options(TranscribeOptions()) | REAL_LOAD_OPTIONS
 
 def run(arguments: argparse.Namespace, values: dict[str, Any]) -> None:
     """Transcribes each file. One that cannot be read is reported, and the others are still done."""
-    options, paths = (
-        TranscribeOptions(**fields_of(TranscribeOptions, values)),
-        list(map(Path, arguments.files)),
-    )
+    options = TranscribeOptions(**fields_of(TranscribeOptions, values))
+    paths = list(map(Path, arguments.files))
     if missing := [path for path in paths if not path.exists()]:
         raise SettingError(f"There is no recording at {missing[0]}.")
     targets = _targets(paths, options)
@@ -73,10 +71,8 @@ def _targets(paths: list[Path], options: TranscribeOptions) -> list[Path | None]
         if len(paths) > 1 and options.format in ("srt", "vtt"):
             raise SettingError("Subtitles of several recordings need --output-dir.")
         return [None] * len(paths)
-    folder, suffix = (
-        Path(options.output_dir).expanduser(),
-        _SUFFIXES.get(options.format, f".{options.format}"),
-    )
+    folder = Path(options.output_dir).expanduser()
+    suffix = _SUFFIXES.get(options.format, f".{options.format}")
     targets = [folder / (path.stem + suffix) for path in paths]
     if taken := [it for number, it in enumerate(targets) if it.exists() or it in targets[:number]]:
         raise SettingError(f"{taken[0]} would be overwritten; remove it, or choose another --output-dir.")

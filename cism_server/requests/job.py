@@ -110,7 +110,8 @@ class Job:
         `compiles` says that it may compile a grammar. Work that is not `budgeted` starts the budget afresh,
         as each window of a long recording does.
         """
-        self._prepare_seconds *= budgeted
+        if not budgeted:
+            self._prepare_seconds = 0.0
         lanes, priority = self._quota.lanes, self._quota.priority
         if self._has_media:
             started = lanes.start_decoding(work, priority)

@@ -48,12 +48,8 @@ def line_id(number: int, line: bytes) -> str:
 
 async def answer_line(service: Service, model: str, number: int, data: bytes) -> Result:
     """Answers with `model`, whichever the line names. A line that fails gets its error as its result."""
-    line, quota, error, status = (
-        _Line(),
-        Quota(service.lanes, service.settings.engine_options.queue_timeout),
-        None,
-        200,
-    )
+    quota = Quota(service.lanes, service.settings.engine_options.queue_timeout)
+    line, error, status = _Line(), None, 200
     try:
         if len(data) > MAX_BODY_WITH_PICTURES:
             raise ApiError("request_too_large", f"The line is over {MAX_BODY_WITH_PICTURES >> 20} MiB.")
@@ -74,10 +70,8 @@ async def answer_line(service: Service, model: str, number: int, data: bytes) ->
 
 
 async def _answer(service: Service, model: str, line: _Line, quota: Quota) -> bytes:
-    route, admit = (
-        "/" + line.url.strip("/").removeprefix("v1/"),
-        partial(service.admit, model, quota=quota, caller=""),
-    )
+    route = "/" + line.url.strip("/").removeprefix("v1/")
+    admit = partial(service.admit, model, quota=quota, caller="")
     if line.method.upper() != "POST":
         raise ApiError("method_not_allowed", "`method` must be POST.", "method")
     if route in _GENERATING:
